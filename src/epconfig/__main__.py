@@ -1,0 +1,3 @@
+from epconfig.cli import main
+
+main(prog_name="epconfig")

@@ -1,0 +1,50 @@
+"""The three calls that start from a file."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from epconfig.checks.survey import survey
+from epconfig.checks.validation import check_layers
+from epconfig.config.overrides import ENV_VARIABLE, from_overrides, from_variables
+from epconfig.config.schema import SessionConfig
+from epconfig.config.stack import override_layers, read_stack
+from epconfig.errors import Finding
+from epconfig.model.data import ModelLike
+from epconfig.runtime.factory import SessionFactory
+
+if TYPE_CHECKING:
+    from epconfig.runtime.session import Session
+
+PathLike = str | os.PathLike[str]
+
+
+def load(path: PathLike, *, env: str | None = None, overrides: Mapping[str, object] | None = None) -> SessionConfig:
+    """Read a config through all its layers. Raises ConfigError with every error at once, and logs the warnings.
+
+    `overrides` is the top layer, by dotted key: `{"cuda.device_id": 1}`.
+    """
+    stack = read_stack(os.fspath(path))
+    layers = stack.layers((os.environ.get(ENV_VARIABLE) if env is None else env) or None)
+    above = override_layers([*from_variables(os.environ), *from_overrides(overrides or {})])
+    resolved = check_layers(stack, layers + above)
+    resolved.setup.provenance.enforce(resolved.findings)
+    return resolved.config
+
+
+def create_session(
+    path: PathLike,
+    model: ModelLike | None = None,
+    *,
+    env: str | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> "Session":
+    """Load a config and create its session, for `model` or else for the config's own."""
+    return SessionFactory.from_config(load(path, env=env, overrides=overrides)).create(model)
+
+
+def validate(*paths: PathLike, model: PathLike | None = None, onnxruntime: str | None = None) -> list[Finding]:
+    """Check files and folders: the base and every environment. It needs no onnxruntime, and reads no variable."""
+    return survey(
+        [os.fspath(path) for path in paths], None if model is None else os.fspath(model), onnxruntime
+    ).findings

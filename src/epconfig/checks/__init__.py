@@ -1,0 +1,29 @@
+"""Rules: small functions from a setup, and sometimes its model, to findings."""
+
+from collections.abc import Iterator
+
+from epconfig.checks import options, providers, session, shapes
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding
+
+_RULES = (
+    providers.listed_once,
+    providers.required_are_listed,
+    providers.order,
+    providers.same_device,
+    options.needs_are_met,
+    options.open_families,
+    options.memory_limit_is_plausible,
+    options.user_stream,
+    session.cpu_fallback,
+    session.inter_op_threads,
+    session.affinities,
+    shapes.table,
+    shapes.strings,
+)
+
+
+def check_setup(setup: Setup) -> Iterator[Finding]:
+    """The rules that need no release, no model and no file system."""
+    for rule in _RULES:
+        yield from rule(setup)

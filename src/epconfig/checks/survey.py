@@ -1,0 +1,53 @@
+"""Validating several files and folders together."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from epconfig.checks.validation import Validator
+from epconfig.config.discovery import files_under, is_ours
+from epconfig.config.files import read_file
+from epconfig.config.stack import Stack, read_stack
+from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.options.releases import ReleaseRange
+
+
+@dataclass
+class Survey:
+    findings: list[Finding] = field(default_factory=list)
+    checked: int = 0
+    passed_over: int = 0
+
+
+def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None) -> Survey:
+    try:
+        releases = None if onnxruntime is None else ReleaseRange().parse(onnxruntime)
+    except ConfigError as refused:
+        raise ConfigError(under("onnxruntime", refused.findings)) from None
+    result = Survey()
+    read = cache(read_file)
+    stacks: dict[str, Stack] = {}
+    foreign = set()
+    for name in paths:
+        is_folder = os.path.isdir(name)
+        for file in files_under(name) if is_folder else [name]:
+            try:
+                if is_folder and not is_ours(read(file)):
+                    foreign.add(os.path.realpath(file))
+                else:
+                    stacks.setdefault(os.path.realpath(file), read_stack(file, read))
+            except ConfigError as refused:
+                result.findings += refused.findings
+                result.checked += 1
+    bases = {os.path.realpath(source.name) for stack in stacks.values() for source in stack.files[:-1]}
+    validator = Validator(model, releases)
+    for real_path, stack in stacks.items():
+        result.findings += validator.check(stack, is_base=real_path in bases)
+    result.checked += len(stacks)
+    result.passed_over = len(foreign - bases - stacks.keys())
+    if not result.checked:
+        nothing = error(Code.NOTHING_TO_CHECK, "", "no config was found", "a config has a `providers` key")
+        result.findings.append(replace(nothing, file=", ".join(paths) or None))
+    result.findings = list(dict.fromkeys(result.findings))
+    return result

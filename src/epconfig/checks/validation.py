@@ -1,0 +1,88 @@
+"""All the rules, applied to config files with no onnxruntime."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from epconfig.checks import check_setup
+from epconfig.checks.files import absent, absent_inputs, overwrites
+from epconfig.checks.model import check_model, inspect
+from epconfig.checks.releases import check_releases
+from epconfig.checks.unused import unused_tables
+from epconfig.config.resolve import Resolved, resolve
+from epconfig.config.setup import Setup
+from epconfig.config.stack import Layer, Stack
+from epconfig.errors import Code, Finding, ModelError, error
+from epconfig.model.data import ModelData
+from epconfig.model.inspection import Inspection
+from epconfig.options.releases import releases_in
+
+_MENDED_BY_EXTENDING = (Code.MISSING_KEY, Code.IGNORED_OPTION, Code.REQUIRE_NOT_LISTED)
+
+
+def check_layers(stack: Stack, layers: Sequence[Layer], onnxruntime: str | None = None) -> Resolved:
+    """Resolve the layers, and add the findings of every rule that needs no file system."""
+    resolved = resolve(layers, stack.base[-1])
+    setup = resolved.setup
+    if stack.complete:
+        resolved.findings += check_setup(setup)
+        resolved.findings += check_releases(setup, releases_in(onnxruntime or setup.onnxruntime))
+        resolved.findings += unused_tables(setup, stack)
+    else:  # What is missing may well be in the file that could not be read.
+        resolved.findings = [found for found in resolved.findings if found.code != Code.MISSING_KEY.value]
+    resolved.findings = _in_order(map(setup.provenance.locate, resolved.findings))
+    return resolved
+
+
+def _in_order(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(dict.fromkeys(findings), key=lambda found: (found.file or "", found.line or 0))
+
+
+@dataclass
+class Validator:
+    model: str | None = None
+    onnxruntime: str | None = None
+    _inspections: dict[tuple[str, str | None], Inspection] = field(default_factory=dict)
+
+    def check(self, stack: Stack, *, is_base: bool) -> list[Finding]:
+        """The base, then what each environment adds. `is_base` is for a file that another one completes."""
+        base = self._check_layers(stack, None)
+        in_envs = [(env, found) for env in stack.env_names for found in self._check_layers(stack, env)]
+        seen = set(base)
+        if stack.envs and not any(_lacks_providers(found) for _, found in in_envs):
+            message = "providers is set only in environments, so one must always be chosen"
+            base = [
+                replace(found, severity="info", message=message, hint=None) if _lacks_providers(found) else found
+                for found in base
+            ]
+        findings = base + [replace(found, env=env) for env, found in in_envs if found not in seen]
+        return [found for found in findings if not (is_base and Code(found.code) in _MENDED_BY_EXTENDING)]
+
+    def _check_layers(self, stack: Stack, env: str | None) -> list[Finding]:
+        resolved = check_layers(stack, stack.layers(env), self.onnxruntime)
+        on_disk = map(resolved.setup.provenance.locate, self._check_files(resolved.setup))
+        return _in_order([*resolved.findings, *on_disk])
+
+    def _check_files(self, setup: Setup) -> Iterator[Finding]:
+        path = os.path.abspath(self.model) if self.model else setup.model
+        yield from absent_inputs(setup, path, "warning")
+        if path is None or not os.path.exists(path):
+            yield from overwrites(setup, path, None)
+            if path:
+                yield absent("model", path, "warning")
+            return
+        try:
+            inspection = inspect(setup, ModelData.from_file(path))
+            inspection = self._inspections.setdefault((path, inspection.data_folder), inspection)
+            yield from overwrites(setup, path, inspection)
+            yield from check_model(setup, inspection)
+            if missing := [file for file in inspection.data_files if not os.path.exists(file)]:
+                yield absent("model", f"a model whose external data is in {missing[0]}", "warning")
+            else:
+                inspection.check_whole()
+        except ModelError as failure:
+            yield replace(error(Code.INVALID_MODEL, "", str(failure)), key="model")
+
+
+def _lacks_providers(finding: Finding) -> bool:
+    return (finding.code, finding.key) == (Code.MISSING_KEY.value, "providers")

@@ -1,0 +1,30 @@
+"""Options that several commands take."""
+
+from collections.abc import Sequence
+
+import click
+
+
+def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    parsed: dict[str, str] = {}
+    for written in values:
+        name, equals, value = written.partition("=")
+        if not equals or not name.strip():
+            raise click.BadParameter(f"{written!r} is not of the form {parameter.metavar}")
+        parsed.pop(name.strip(), None)  # The last one wins, and so must come last.
+        parsed[name.strip()] = value.strip()
+    return parsed
+
+
+format_option = click.option(
+    "--format", "output_format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
+)
+env_option = click.option("--env", metavar="NAME", help="Lay [env.NAME] over the file. Default: $EPCONFIG_ENV.")
+set_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=pairs,
+    help="Override one value, as in cuda.device_id=1. Repeatable.",
+)

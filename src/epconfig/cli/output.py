@@ -1,0 +1,77 @@
+"""Printing findings and failures."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+
+import click
+
+from epconfig.config.files import read_text
+from epconfig.config.provenance import log
+from epconfig.errors import ConfigError, EpconfigError, Finding, headline
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+_LONGEST_SOURCE_LINE = 160
+
+
+def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
+    """Print one line. Control characters from a user's file are spelt out, so that they cannot drive the terminal."""
+    safe = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.secho(safe.encode(encoding, "backslashreplace").decode(encoding), fg=colour, err=err)
+
+
+def print_json(result: object) -> None:
+    click.echo(json.dumps(result, indent=2))
+
+
+def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
+    @cache
+    def lines_of(file: str) -> list[str]:
+        try:
+            return read_text(file).split("\n")
+        except ConfigError:
+            return []
+
+    for found in findings:
+        say(headline(found), colour=_COLOURS[found.severity], err=err)
+        lines = lines_of(found.file)[found.line - 1 : found.line] if found.file and found.line else []
+        if lines and (source := lines[0][:_LONGEST_SOURCE_LINE].rstrip().expandtabs(4)):
+            say(f"{found.line:>5} | {source}", err=err)
+        if found.hint:
+            say(f"      = {found.hint}", err=err)
+
+
+@contextmanager
+def reporting_failure(output_format: str) -> Iterator[None]:
+    """Turn an error of ours into its message and exit status 1."""
+    try:
+        yield
+    except EpconfigError as failure:
+        findings = failure.findings if isinstance(failure, ConfigError) else []
+        if findings:
+            print_findings(findings, err=True)
+        else:
+            say(f"error: {failure}", colour="red", err=True)
+        if output_format == "json":
+            print_json({"error": str(failure), "findings": list(map(asdict, findings))})
+        sys.exit(1)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), colour="yellow", err=True)
+
+
+@contextmanager
+def log_to_stderr() -> Iterator[None]:
+    handler = _Handler()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,74 @@
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from epconfig.api import load
+from epconfig.checks.files import same_file
+from epconfig.cli.arguments import env_option, format_option, pairs, set_option
+from epconfig.cli.output import print_json, reporting_failure, say
+from epconfig.runtime.factory import SessionFactory
+
+
+@click.command()
+@click.argument("file")
+@click.option("--model", metavar="FILE", help="Run this model, not the config's own.")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="NAME=FILE.npy",
+    multiple=True,
+    callback=pairs,
+    help="One of the model's inputs. Repeatable; those not given are generated.",
+)
+@click.option("--output", metavar="FILE.npz", help="Save the outputs here.")
+@env_option
+@set_option
+@format_option
+def run(
+    file: str,
+    model: str | None,
+    inputs: dict[str, str],
+    output: str | None,
+    env: str | None,
+    overrides: dict[str, str],
+    output_format: str,
+) -> None:
+    """Create the session and run the model once."""
+    if output is not None and not output.lower().endswith(".npz"):
+        raise click.BadParameter("the name must end in .npz", param_hint="--output")
+    with reporting_failure(output_format):
+        config = load(file, env=env, overrides=overrides)
+        if output and any(same_file(output, read) for read in (model or config.model, *inputs.values()) if read):
+            raise click.BadParameter("it would overwrite the model or an input", param_hint="--output")
+
+        from epconfig.execution.arrays import read_npy, write_npz
+        from epconfig.execution.trial import run_once
+
+        arrays = {name: read_npy(path) for name, path in inputs.items()}
+        session = SessionFactory.from_config(config).create(model)
+        outputs = run_once(session, arrays, {name: profile.opt for name, profile in config.shapes.items()})
+        if output:
+            write_npz(output, outputs)
+
+    report = session.report
+    described = [_describe(declared, outputs[declared.name]) for declared in session.get_outputs()]
+    if output_format == "json":
+        print_json(asdict(report) | {"outputs": described})
+        return
+    for provider in report.providers:
+        device = report.options[provider].get("device_id")
+        details = [f"device {device}"] * (device is not None)
+        details += [f"nodes: {report.placement[provider]}"] if report.placement else []
+        say(f"provider  {provider}" + (f" ({', '.join(details)})" if details else ""))
+    for skipped in report.skipped:
+        say(f"skipped   {skipped.provider}: {skipped.reason}")
+    for tensor in described:
+        shape = "" if tensor["shape"] is None else f" {tensor['shape']}"
+        say(f"output    {tensor['name']}: {tensor['dtype']}{shape}")
+
+
+def _describe(declared: Any, value: Any) -> dict[str, Any]:
+    if hasattr(value, "dtype"):
+        return {"name": declared.name, "dtype": str(value.dtype), "shape": list(value.shape)}
+    return {"name": declared.name, "dtype": declared.type, "shape": None}

@@ -1,0 +1,63 @@
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from epconfig.api import load
+from epconfig.cli.arguments import env_option, format_option, set_option
+from epconfig.cli.output import print_json, reporting_failure, say
+from epconfig.config.additions import additions
+from epconfig.config.setup import Setup
+from epconfig.options.table import Table, given
+
+_WIDEST_COLUMN = 72
+
+
+@click.command()
+@click.argument("file")
+@env_option
+@set_option
+@format_option
+def show(file: str, env: str | None, overrides: dict[str, str], output_format: str) -> None:
+    """Print the resolved config, and where each value came from."""
+    with reporting_failure(output_format):
+        config = load(file, env=env, overrides=overrides)
+    setup = Setup.of(config)
+    values = [
+        {"key": key, "value": value, "file": origin.source.name, "line": origin.line, "env": origin.env}
+        for key, value in _flatten(config)
+        if (origin := setup.provenance.origins.get(key))
+    ]
+    sent = {provider.provider: setup.native_options(provider) for provider in setup.providers}
+    added = list(additions(setup))
+    if output_format == "json":
+        print_json({"values": values, "added": list(map(asdict, added)), "options": sent})
+        return
+    unlisted = setup.tables.keys() - setup.names
+    rows = [(row["key"], row["value"], _place(row, unlisted)) for row in values]
+    rows += [(addition.key, addition.value, f"added: {addition.reason}") for addition in added]
+    assignments = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value, _ in rows]
+    width = min(max(map(len, assignments)), _WIDEST_COLUMN)
+    for assignment, (_, _, comment) in zip(assignments, rows, strict=True):
+        say(f"{assignment:<{width}}  # {comment}")
+    for provider, options in sent.items():
+        if options:
+            say()
+            say(f"{provider} gets:")
+            for key, text in options.items():
+                say(f"  {key}={text}")
+
+
+def _flatten(table: Table | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in (given(table) if isinstance(table, Table) else table).items():
+        if isinstance(value, Table | Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _place(row: Mapping[str, Any], unlisted: set[str]) -> str:
+    place = row["file"] + (f":{row['line']}" if row["line"] else "") + (f" [env.{row['env']}]" if row["env"] else "")
+    return f"{place}, not sent: provider not listed" if row["key"].partition(".")[0] in unlisted else place

@@ -1,0 +1,51 @@
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import click
+
+from epconfig.checks.survey import survey
+from epconfig.cli.arguments import format_option
+from epconfig.cli.output import print_findings, print_json, say
+from epconfig.errors import Code, ConfigError
+from epconfig.options.names import suggest
+
+
+def _known_codes(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
+    known = [code.value for code in Code]
+    codes = {code.strip().lower() for value in values for code in value.split(",")}
+    for unknown in sorted(codes.difference(known)):
+        raise click.BadParameter(f"{unknown!r} is not a finding code. {suggest(unknown, known) or ''}".strip())
+    return codes
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--model", metavar="FILE", help="Check against this model, not the config's own.")
+@click.option("--onnxruntime", metavar="RELEASES", help="Check for these releases: 1.22, or '>=1.22'.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--ignore", metavar="CODE", multiple=True, callback=_known_codes, help="Leave out this code. Repeatable.")
+@format_option
+def validate(
+    paths: Sequence[str], model: str | None, onnxruntime: str | None, strict: bool, ignore: set[str], output_format: str
+) -> None:
+    """Check config files or folders, with no GPU and no onnxruntime."""
+    try:
+        result = survey(paths, model, onnxruntime)
+    except ConfigError as refused:
+        raise click.BadParameter(refused.findings[0].message, param_hint="--onnxruntime") from None
+    findings = [found for found in result.findings if found.code not in ignore]
+    counts = Counter(found.severity for found in findings)
+    if output_format == "json":
+        print_json({"findings": list(map(asdict, findings))})
+    else:
+        print_findings(findings)
+        others = f"; passed over {_count(result.passed_over, 'other file')}" if result.passed_over else ""
+        totals = f"{_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}"
+        say(f"Checked {_count(result.checked, 'file')}: {totals}{others}")
+    sys.exit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

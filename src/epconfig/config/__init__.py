@@ -1,0 +1,1 @@
+"""From TOML or YAML text, through the layers, to a SessionConfig."""

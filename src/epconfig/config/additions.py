@@ -1,0 +1,41 @@
+"""The few things that epconfig sends beyond the user's settings. None of them changes a result."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from epconfig.config.setup import Setup
+from epconfig.options.entries import ENTRIES, RECORD_PLACEMENT, SAVE_FORMAT, SAVED_DATA_FILE
+from epconfig.options.provider import GPUProviderOptions, short_name
+from epconfig.options.session import native_entries
+
+
+@dataclass(frozen=True)
+class Addition:
+    key: str
+    value: str
+    reason: str
+
+
+def additions(setup: Setup) -> Iterator[Addition]:
+    """All that may be added, each with the condition for it."""
+    for provider in setup.providers:
+        key = f"{short_name(provider)}.device_id"
+        if isinstance(provider, GPUProviderOptions) and key not in setup.provenance.origins:
+            shared = "device_id" in setup.provenance.origins
+            yield Addition(key, str(provider.device_id), "from device_id" if shared else "the default device")
+    if RECORD_PLACEMENT not in native_entries(setup.session):
+        reason = f"for the report's placement, from onnxruntime {ENTRIES[RECORD_PLACEMENT].since}"
+        yield Addition(f"session.entries.{RECORD_PLACEMENT}", "1", reason)
+    if name := own_data_file(setup):
+        reason = "only for a model with external data, which the saved model could not find otherwise"
+        yield Addition(f"session.entries.{SAVED_DATA_FILE}", name, reason)
+
+
+def own_data_file(setup: Setup) -> str | None:
+    """The name that we give to a saved model's weights, where it may need one and the user gave none."""
+    saved, entries = setup.session.optimized_model_filepath, native_entries(setup.session)
+    if saved is None or entries.get(SAVED_DATA_FILE):
+        return None
+    saved_format = entries.get(SAVE_FORMAT) or ("ORT" if saved.lower().endswith(".ort") else "ONNX")
+    return None if saved_format == "ORT" else f"{os.path.basename(saved)}.data"

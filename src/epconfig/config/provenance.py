@@ -1,0 +1,39 @@
+"""Where each value of a config came from, so that later findings can still name the line."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from epconfig.config.source import Origin
+from epconfig.errors import ConfigError, Finding
+
+log = logging.getLogger("epconfig")
+
+
+@dataclass
+class Provenance:
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """By dotted key. The empty key stands for the file itself."""
+    _logged: set[tuple[str, str]] = field(default_factory=set)
+
+    def locate(self, finding: Finding) -> Finding:
+        """The finding, at the line of its key or else of the nearest table around it."""
+        if finding.file or not self.origins:
+            return finding
+        key = finding.key
+        while key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins[key].stamp(finding)
+
+    def failure(self, *findings: Finding) -> ConfigError:
+        return ConfigError(map(self.locate, findings))
+
+    def enforce(self, findings: Iterable[Finding]) -> None:
+        """Raise all the errors at once. Log each warning once, though loading and creating both find it."""
+        findings = list(findings)
+        if errors := [found for found in findings if found.severity == "error"]:
+            raise self.failure(*errors)
+        for found in findings:
+            if found.severity == "warning" and (found.code, found.message) not in self._logged:
+                self._logged.add((found.code, found.message))
+                log.warning("%s", self.locate(found))

@@ -1,0 +1,122 @@
+"""From layers to a SessionConfig, with every mistake that they hold."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import PureWindowsPath
+from typing import Any
+
+from epconfig.config.provenance import Provenance
+from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
+from epconfig.config.settings import settings_in
+from epconfig.config.setup import Setup
+from epconfig.config.stack import FILE_KEYS, Layer
+from epconfig.config.tree import origins_in, overlay, plain
+from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.options.entries import ENTRIES
+from epconfig.options.kinds import Address, Items
+from epconfig.options.names import fold, suggest
+from epconfig.options.session import SessionSettings
+from epconfig.options.shapes import BOUNDS
+from epconfig.options.table import MOST_SUGGESTIONS, build, options_of
+
+_HOMES = (
+    {name: f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
+    | dict.fromkeys(options_of(SessionSettings), "[session]")
+    | dict.fromkeys(ENTRIES, "[session.entries]")
+    | dict.fromkeys((*options_of(SessionConfig), *FILE_KEYS), "the top level, above the first table")
+)
+
+
+@dataclass
+class Resolved:
+    config: SessionConfig
+    """Without the values that were refused, so that the rest can still be checked."""
+    setup: Setup
+    findings: list[Finding]
+
+
+def resolve(layers: Sequence[Layer], top: Layer) -> Resolved:
+    """`top` is the file that was asked for, where a finding with no key of its own belongs."""
+    tree = reduce(overlay, (layer.tree for layer in layers))
+    provenance = Provenance(dict(origins_in(tree)) | {"": top.tree.origin})
+    values = plain(tree)
+    config, refused = _build_what_is_valid(values)
+    if _anchor_paths(config, values, provenance):
+        config, refused_when_anchored = _build_what_is_valid(values)
+        refused += refused_when_anchored
+    provenance_of(config).origins = provenance.origins
+    findings = [found for layer in layers for found in layer.findings]
+    findings += [*_with_better_hints(refused), *_addresses(config)]
+    return Resolved(config, Setup.of(config, (found.key for found in refused)), findings)
+
+
+def _build_what_is_valid(values: dict[str, Any]) -> tuple[SessionConfig, list[Finding]]:
+    """Takes the refused values out of `values`."""
+    findings: list[Finding] = []
+    while True:
+        try:
+            return build(SessionConfig, values), findings
+        except ConfigError as refused:
+            # A later round's errors come only from what an earlier one took out.
+            findings = findings or refused.findings
+            if not _drop(values, {found.key for found in refused.findings}):
+                values.clear()
+            if values.get("providers") is None:
+                values["providers"] = ["cpu"]
+
+
+def _drop(table: dict[str, Any], keys: set[str], prefix: str = "") -> bool:
+    """Take out the values at these keys, and the profiles that lack one. Returns whether anything went."""
+    dropped = not prefix and "providers" in keys
+    for name, value in list(table.items()):
+        key = prefix + name
+        lacks_bound = prefix == "shapes." and not keys.isdisjoint(f"{key}.{bound}" for bound in BOUNDS)
+        if key in keys or lacks_bound:
+            del table[name]
+            dropped = True
+        elif isinstance(value, dict):
+            dropped |= _drop(value, keys, f"{key}.")
+    return dropped
+
+
+def _anchor_paths(config: SessionConfig, values: dict[str, Any], provenance: Provenance) -> bool:
+    """Start each relative path in `values` at the layer that names it. Returns whether there was one."""
+    settings = [setting for setting in settings_in(config) if setting.paths and setting.checked]
+    settings = [setting for setting in settings if not setting.relative_to]
+    for setting in settings:
+        folder = provenance.origins[setting.key].source.folder
+        paths = [_anchored(path, folder) for path in setting.paths]
+        *tables, name = setting.path
+        reduce(dict.__getitem__, tables, values)[name] = paths if isinstance(setting.option.kind, Items) else paths[0]
+    return bool(settings)
+
+
+def _anchored(path: str, folder: str) -> str:
+    path = os.path.expanduser(path)
+    if os.path.isabs(path) or PureWindowsPath(path).is_absolute():  # CI on Linux checks files meant for Windows too.
+        return path
+    # The slash that ends a prefix such as "traces/" matters.
+    return os.path.abspath(os.path.join(folder, path)) + (os.sep if path.endswith(("/", os.sep)) else "")
+
+
+def _addresses(config: SessionConfig) -> Iterator[Finding]:
+    for setting in settings_in(config):
+        if isinstance(setting.option.kind, Address) and setting.checked and setting.value:
+            predicate = "is a memory address, which means nothing outside the process that it came from"
+            yield error(Code.LIBRARY_ONLY, setting.key, predicate, "set it in code, on the loaded config")
+
+
+def _with_better_hints(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Add what a table cannot know by itself: the keys of the other tables, and of the file."""
+    for count, found in enumerate(findings):
+        table, _, name = found.key.partition(".")
+        if found.code == Code.UNKNOWN_OPTION.value and count < MOST_SUGGESTIONS:
+            if home := _HOMES.get(fold(name or table)):
+                found = replace(found, hint=f"it belongs in {home}")
+            elif not name:
+                found = replace(found, hint=suggest(table, (*options_of(SessionConfig), *FILE_KEYS)))
+        elif found.key == "providers" and found.code == Code.MISSING_KEY.value:
+            found = replace(found, hint='list them best first, as in providers = ["cuda", "cpu"]')
+        yield found

@@ -1,0 +1,108 @@
+"""A flat view of the values that are set, each beside its declaration."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from epconfig.config.source import KeyPath
+from epconfig.options.declaration import Needs, Option, RelativeTo
+from epconfig.options.entries import entry_option
+from epconfig.options.kinds import Items, Role
+from epconfig.options.session import SessionSettings
+from epconfig.options.table import Table, given, options_of
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: KeyPath
+    option: Option
+    value: Any
+    neighbours: Mapping[str, Any]
+    """Everything that is set in the same table, by option name."""
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def checked(self) -> bool:
+        return "unchecked" not in self.path[:-1]
+
+    @property
+    def in_effect(self) -> bool:
+        needs = self.option.mark(Needs)
+        return needs is None or any(map(self.is_on, needs.any_of))
+
+    @property
+    def relative_to(self) -> tuple[str, ...]:
+        """The options at whose folder onnxruntime starts this path."""
+        base = self.option.mark(RelativeTo)
+        return base.first_of if base and (base.when is None or self.is_on(base.when)) else ()
+
+    @property
+    def paths(self) -> list[str]:
+        kind = self.option.kind
+        if self.option.location is None or self.value == "":
+            return []
+        return kind.split(self.value) if isinstance(kind, Items) else [str(self.value)]
+
+    def is_on(self, neighbour: str) -> bool:
+        return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False")
+
+
+def settings_in(table: Table, *prefix: str) -> Iterator[Setting]:
+    """What is set in a table and the tables inside it. Unchecked keys are included where we know them."""
+    values, declared = given(table), options_of(type(table))
+    grouped = {group: values.pop(group, {}) for group in ("entries", "unchecked")}
+    neighbours = values | {name: value for group in grouped.values() for name, value in group.items()}
+    for name, value in values.items():
+        if isinstance(value, Table):
+            yield from settings_in(value, *prefix, name)
+        else:
+            yield Setting((*prefix, name), declared[name], value, neighbours)
+    for group, items in grouped.items():
+        for name, value in items.items():
+            if option := entry_option(name) if isinstance(table, SessionSettings) else declared.get(name):
+                yield Setting((*prefix, group, name), option, value, neighbours)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder, as onnxruntime will reach it."""
+
+    key: str
+    role: Role
+    path: str
+
+    @property
+    def folder(self) -> str:
+        return self.path if self.role in (Role.FILLS_FOLDER, Role.READS_FOLDER) else os.path.dirname(self.path)
+
+
+def places_in(settings: Iterable[Setting], model_path: str | None) -> list[Place]:
+    """Every path that the settings make onnxruntime read or write, the model aside."""
+    used = {
+        setting.option.name: (setting, location.role)
+        for setting in settings
+        if (location := setting.option.location)
+        and setting.paths
+        and setting.in_effect
+        and (location.when is None or setting.is_on(location.when))
+    }
+
+    def folder_of(names: Iterable[str]) -> str:
+        for name in names:
+            if name == "model":
+                return os.path.dirname(model_path or "")
+            if name in used:
+                return next(places(*used[name])).folder
+        return ""
+
+    def places(setting: Setting, role: Role) -> Iterator[Place]:
+        for path in setting.paths:
+            if role is Role.WRITES_FILE_OR_FOLDER:
+                role = Role.WRITES if os.path.splitext(path)[1] else Role.FILLS_FOLDER
+            yield Place(setting.key, role, os.path.join(folder_of(setting.relative_to), path))
+
+    return [place for setting, role in used.values() for place in places(setting, role)]

@@ -1,0 +1,79 @@
+"""Setup: what the checks and the factory work on, whether it came from a file or from code."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from epconfig.config.provenance import Provenance
+from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
+from epconfig.config.settings import Place, Setting, places_in, settings_in
+from epconfig.options.provider import StringConfigProviderOptions, profile_keys, short_name
+from epconfig.options.session import SessionSettings
+from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
+
+
+@dataclass(frozen=True)
+class Setup:
+    providers: tuple[StringConfigProviderOptions, ...]
+    """Best first."""
+    require: tuple[str, ...]
+    session: SessionSettings
+    shapes: dict[str, ShapeProfile]
+    model: str | None
+    onnxruntime: str | None
+    provenance: Provenance
+    unlisted: tuple[StringConfigProviderOptions, ...] = ()
+    """The tables of providers that are not listed. They are checked, but not sent."""
+    refused: frozenset[str] = field(default_factory=frozenset)
+    """Keys whose values were refused, and so are absent here."""
+
+    @classmethod
+    def of(cls, config: SessionConfig, refused: Iterable[str] = ()) -> "Setup":
+        return cls(
+            providers=tuple(getattr(config, name) for name in config.providers),
+            require=tuple(config.require),
+            session=config.session,
+            shapes=config.shapes,
+            model=config.model,
+            onnxruntime=config.onnxruntime,
+            provenance=provenance_of(config),
+            unlisted=tuple(getattr(config, name) for name in PROVIDERS if name not in config.providers),
+            refused=frozenset(refused),
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [short_name(provider) for provider in self.providers]
+
+    @property
+    def tables(self) -> dict[str, StringConfigProviderOptions]:
+        """Each provider's options once, listed or not, by short name."""
+        return {short_name(provider): provider for provider in (*self.providers, *self.unlisted)}
+
+    def knows(self, *keys: str) -> bool:
+        """Whether these keys are as the user wrote them. A rule that reads a refused one would only echo that error."""
+        return self.refused.isdisjoint(keys)
+
+    def settings(self, *, unlisted: bool = False) -> Iterator[Setting]:
+        for name, table in self.tables.items():
+            if unlisted or name in self.names:
+                yield from settings_in(table, name)
+        yield from settings_in(self.session, "session")
+
+    def places(self, model_path: str | None) -> list[Place]:
+        return places_in(self.settings(), model_path)
+
+    def entry_key(self, name: str) -> str:
+        return f"session.{'unchecked' if name in self.session.unchecked else 'entries'}.{name}"
+
+    def option_key(self, provider: StringConfigProviderOptions, name: str) -> str:
+        """Where the user wrote what a provider gets under `name`."""
+        key = f"{short_name(provider)}.{'unchecked.' if name in provider.unchecked else ''}{name}"
+        if name == "device_id" and key not in self.provenance.origins and name in self.provenance.origins:
+            return name
+        return "shapes" if self.shapes and name in profile_keys(provider) else key
+
+    def native_options(self, provider: StringConfigProviderOptions) -> dict[str, str]:
+        """All that is sent to one provider."""
+        keys = profile_keys(provider) if self.shapes else ()
+        shapes = {key: profile_text(self.shapes, bound) for key, bound in zip(keys, BOUNDS, strict=False)}
+        return {**provider.options, **shapes}

@@ -1,0 +1,158 @@
+"""A config file with the files that it extends, each split into its base and its environments."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from epconfig.config import limits
+from epconfig.config.files import read_file
+from epconfig.config.schema import FormatVersion, SessionConfig
+from epconfig.config.source import Origin, Source
+from epconfig.config.tree import Node, TreeReader
+from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.options.kinds import Kind, Location, Role, shown
+from epconfig.options.names import either, fold, suggest
+from epconfig.options.table import Section, duplicate, options_of
+
+FILE_KEYS = ("version", "extends", "env")
+"""Keys that speak of a file, not of a session."""
+
+
+@dataclass
+class Layer:
+    tree: Node
+    findings: list[Finding]
+
+
+@dataclass
+class Stack:
+    """Each list runs from the lowest layer up."""
+
+    files: list[Source] = field(default_factory=list)
+    base: list[Layer] = field(default_factory=list)
+    envs: dict[str, list[Layer]] = field(default_factory=dict)
+    """By folded name."""
+    complete: bool = True
+    """False if a file that is extended could not be read."""
+
+    @property
+    def env_names(self) -> list[str]:
+        return [layers[-1].tree.origin.env or "" for layers in self.envs.values()]
+
+    @cached_property
+    def providers_listed_anywhere(self) -> set[str]:
+        names: set[str] = set()
+        for layer in (*self.base, *(layer for layers in self.envs.values() for layer in layers)):
+            if node := (layer.tree.children or {}).get("providers"):
+                with suppress(ConfigError):
+                    names.update(options_of(SessionConfig)["providers"].kind.parse(node.value))
+        return names
+
+    def layers(self, env: str | None) -> list[Layer]:
+        if env is None:
+            return self.base
+        if fold(env) in self.envs:
+            return self.base + self.envs[fold(env)]
+        hint = suggest(env, self.env_names) or (f"use {either(self.env_names)}" if self.envs else None)
+        missing = error(Code.UNKNOWN_ENV, "env", f"has no environment named {shown(env)}", hint)
+        top = self.base[-1]
+        return [*self.base, Layer(Node(top.tree.origin, children={}), [top.tree.origin.child("env").stamp(missing)])]
+
+
+def read_stack(path: str, read: Callable[[str], Source] = read_file) -> Stack:
+    """Raises ConfigError only if the file itself cannot be read."""
+    stack = Stack()
+    source: Source | None = read(path)
+    while source:
+        stack.files.insert(0, source)
+        keys, findings = _file_keys(source)
+        session_values = {key: value for key, value in source.data.items() if fold(key) not in FILE_KEYS}
+        layer = layer_of(session_values, Origin(source))
+        layer.findings += source.findings + findings
+        stack.base.insert(0, layer)
+        if "env" in keys:
+            layer.findings += _add_envs(stack, *keys["env"])
+        try:
+            if "version" in keys:
+                _parse(FormatVersion(), *keys["version"])
+            source = _extended(stack, read, *keys["extends"]) if "extends" in keys else None
+        except ConfigError as refused:
+            layer.findings += refused.findings
+            stack.complete = False
+            source = None
+    return stack
+
+
+def layer_of(values: dict[str, Any], origin: Origin) -> Layer:
+    reader = TreeReader()
+    misplaced = [key for key in values if fold(key) in FILE_KEYS]
+    tree = reader.read(Section(SessionConfig), {key: values[key] for key in values if key not in misplaced}, origin)
+    for key in misplaced:
+        found = error(Code.UNKNOWN_OPTION, fold(key), "can be set only at the top of a file")
+        reader.findings.append(origin.child(key).stamp(found))
+    return Layer(tree, reader.findings)
+
+
+def override_layers(sources: Iterable[Source]) -> list[Layer]:
+    layers = []
+    for source in sources:
+        layers.append(layer_of(source.data, Origin(source)))
+        layers[-1].findings += source.findings
+    return layers
+
+
+def _file_keys(source: Source) -> tuple[dict[str, tuple[Any, Origin]], list[Finding]]:
+    keys, findings = {}, []
+    for key, value in source.data.items():
+        if fold(key) in keys:
+            findings.append(Origin(source, (key,)).stamp(duplicate(fold(key))))
+        elif fold(key) in FILE_KEYS and value is not None:
+            keys[fold(key)] = value, Origin(source, (key,))
+    return keys, findings
+
+
+def _add_envs(stack: Stack, envs: Any, origin: Origin) -> list[Finding]:
+    if not isinstance(envs, dict):
+        hint = "an environment is chosen with --env or EPCONFIG_ENV"
+        return [origin.stamp(error(Code.INVALID_VALUE, "env", f"must be a table, not {shown(envs)}", hint))]
+    findings, seen = [], set()
+    for name, values in envs.items():
+        place = origin.child(name)
+        if fold(name) in seen:
+            findings.append(place.stamp(duplicate(f"env.{name}")))
+        elif not isinstance(values, dict | None):
+            hint = "put settings under a name, as in [env.dev]"
+            found = error(Code.INVALID_VALUE, f"env.{name}", f"must be a table, not {shown(values)}", hint)
+            findings.append(place.stamp(found))
+        else:
+            layer = layer_of(values or {}, Origin(place.source, place.path, name))
+            stack.envs.setdefault(fold(name), []).insert(0, layer)
+        seen.add(fold(name))
+    return findings
+
+
+def _extended(stack: Stack, read: Callable[[str], Source], value: Any, origin: Origin) -> Source:
+    def refuse(code: Code, predicate: str) -> ConfigError:
+        return ConfigError([origin.stamp(error(code, "extends", predicate))])
+
+    written = os.path.expanduser(_parse(Location(Role.READS), value, origin))
+    path = os.path.join(os.path.dirname(origin.source.name), written)
+    if os.path.realpath(os.path.normpath(path)) == os.path.realpath(path):  # Not so where ".." follows a link.
+        path = os.path.normpath(path)
+    if not os.path.isfile(path):
+        raise refuse(Code.MISSING_FILE, f"names {path}, which is not a file")
+    if any(os.path.samefile(path, file.name) for file in stack.files):
+        raise refuse(Code.EXTENDS_CYCLE, f"leads back to {path}")
+    if len(stack.files) > limits.MOST_LEVELS:
+        raise refuse(Code.LIMIT_EXCEEDED, f"goes more than {limits.MOST_LEVELS} files deep")
+    return read(path)
+
+
+def _parse(kind: Kind, value: Any, origin: Origin) -> Any:
+    try:
+        return kind.parse(value)
+    except ConfigError as refused:
+        raise ConfigError(map(origin.stamp, under(fold(origin.path[0]), refused.findings))) from None

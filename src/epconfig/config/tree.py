@@ -1,0 +1,65 @@
+"""One layer's values under their canonical keys, and the laying of one layer over another."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from epconfig.config.source import KeyPath, Origin
+from epconfig.errors import Finding
+from epconfig.options.kinds import Kind
+from epconfig.options.table import Named, Section, duplicate, option_name, options_of
+
+
+@dataclass(frozen=True)
+class Node:
+    origin: Origin
+    value: Any = None
+    children: dict[str, "Node"] | None = None
+    """Set for a table, which then has no value."""
+
+
+@dataclass
+class TreeReader:
+    findings: list[Finding] = field(default_factory=list)
+
+    def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
+        # A YAML heading with nothing under it is an empty table, not an order to drop the layers below.
+        if not isinstance(kind, Section | Named) or not isinstance(value, Mapping | None):
+            return Node(origin, value)
+        children: dict[str, Node] = {}
+        for name, inner_kind, written, inner in _entries(kind, value or {}):
+            if name in children:
+                self.findings.append(origin.child(*written).stamp(duplicate(".".join((*key, name)))))
+            else:
+                children[name] = self.read(inner_kind, inner, origin.child(*written), (*key, name))
+        return Node(origin, children=children)
+
+
+def _entries(kind: Section | Named, table: Mapping[str, Any]) -> Iterator[tuple[str, Kind | None, KeyPath, Any]]:
+    if isinstance(kind, Named):
+        for parts, value in kind.flatten(table):
+            yield ".".join(parts), None if value is None else kind.item, parts, value
+    else:
+        for key, value in table.items():
+            name = option_name(kind.table, str(key))
+            yield name or str(key), options_of(kind.table)[name].kind if name else None, (key,), value
+
+
+def overlay(lower: Node, upper: Node) -> Node:
+    """Tables merge; lists and values replace."""
+    if lower.children is None or upper.children is None:
+        return upper
+    children = dict(lower.children)
+    for name, node in upper.children.items():
+        children[name] = overlay(children[name], node) if name in children else node
+    return Node(upper.origin, children=children)
+
+
+def plain(node: Node) -> Any:
+    return node.value if node.children is None else {name: plain(child) for name, child in node.children.items()}
+
+
+def origins_in(node: Node, key: str = "") -> Iterator[tuple[str, Origin]]:
+    yield key, node.origin
+    for name, child in (node.children or {}).items():
+        yield from origins_in(child, f"{key}.{name}" if key else name)

@@ -1,0 +1,119 @@
+"""Findings, their codes, and the exceptions that carry them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Code(Enum):
+    """What kind of thing a finding reports. Users filter on the values, so a released one never changes."""
+
+    UNREADABLE_FILE = "unreadable-file"
+    SYNTAX_ERROR = "syntax-error"
+    LIMIT_EXCEEDED = "limit-exceeded"
+    DUPLICATE_KEY = "duplicate-key"
+    EXTENDS_CYCLE = "extends-cycle"
+    UNKNOWN_ENV = "unknown-env"
+    NOTHING_TO_CHECK = "nothing-to-check"
+    UNKNOWN_OPTION = "unknown-option"
+    UNKNOWN_PROVIDER = "unknown-provider"
+    UNSETTABLE_OPTION = "unsettable-option"
+    LIBRARY_ONLY = "library-only"
+    MISSING_KEY = "missing-key"
+    INVALID_VALUE = "invalid-value"
+    AMBIGUOUS_VALUE = "ambiguous-value"
+    SUSPICIOUS_VALUE = "suspicious-value"
+    IGNORED_OPTION = "ignored-option"
+    CONFLICTING_OPTIONS = "conflicting-options"
+    UNSUPPORTED_RELEASE = "unsupported-release"
+    DUPLICATE_PROVIDER = "duplicate-provider"
+    PROVIDER_ORDER = "provider-order"
+    REQUIRE_NOT_LISTED = "require-not-listed"
+    DEVICE_MISMATCH = "device-mismatch"
+    INVALID_PROFILE = "invalid-profile"
+    MISSING_FILE = "missing-file"
+    OVERWRITES_MODEL = "overwrites-model"
+    UNWRITABLE_PATH = "unwritable-path"
+    INVALID_MODEL = "invalid-model"
+    MODEL_MISMATCH = "model-mismatch"
+    NO_SUCH_DEVICE = "no-such-device"
+    REFUSED_BY_RUNTIME = "refused-by-runtime"
+    NOT_APPLIED = "not-applied"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong or doubtful in a config: where, what, and how to mend it."""
+
+    severity: Severity
+    code: str
+    key: str
+    """Dotted, as `cuda.device_id`. Empty when the finding is about the file as a whole."""
+    message: str
+    hint: str | None = None
+    file: str | None = None
+    """The file, `EPCONFIG_*` variable or `--set` that gave the value. None for a config built in code."""
+    line: int | None = None
+    env: str | None = None
+
+    def __str__(self) -> str:
+        return headline(self) + (f" ({self.hint})" if self.hint else "")
+
+
+def headline(finding: Finding) -> str:
+    """A finding without its hint, in the form that editors and terminals link to the line."""
+    place = "".join(f"{part}:" for part in (finding.file, finding.line) if part)
+    env = f" [env.{finding.env}]" if finding.env else ""
+    return f"{place} {finding.severity}[{finding.code}] {finding.message}{env}".lstrip()
+
+
+def error(code: Code, key: str, predicate: str, hint: str | None = None) -> Finding:
+    """An error whose message is the key followed by `predicate`."""
+    return Finding("error", code.value, key, f"{key} {predicate}".lstrip(), hint)
+
+
+def warning(code: Code, key: str, predicate: str, hint: str | None = None) -> Finding:
+    """A warning whose message is the key followed by `predicate`."""
+    return replace(error(code, key, predicate, hint), severity="warning")
+
+
+def under(table: str, findings: Iterable[Finding]) -> list[Finding]:
+    """The same findings, seen from the table that holds them."""
+    if not table:
+        return list(findings)
+    return [
+        replace(found, key=f"{table}.{found.key}", message=f"{table}.{found.message}")
+        if found.key
+        else replace(found, key=table, message=f"{table} {found.message}")
+        for found in findings
+    ]
+
+
+class EpconfigError(Exception):
+    """The base of every error that epconfig raises."""
+
+
+class ConfigError(EpconfigError, ValueError):
+    """A setting is wrong. `findings` holds every error that was found."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        super().__init__("\n".join(map(str, self.findings)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.findings,)
+
+
+class ProviderUnavailableError(EpconfigError):
+    """A provider that may not be skipped cannot load here, or onnxruntime itself cannot."""
+
+
+class ModelError(EpconfigError):
+    """The model is missing or damaged, or onnxruntime cannot load or run it."""
+
+
+class BindingError(EpconfigError):
+    """A tensor does not fit the model input or output that it is meant for."""

@@ -1,0 +1,1 @@
+"""What can be set. Each option is declared once, and everything else derives from that."""

@@ -1,0 +1,97 @@
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import Bytes, Count, Flag, IgnoredFrom, Needs, Pointer, Since
+from epconfig.options.kinds import Choice, Size, Whole
+from epconfig.options.provider import GPUProviderOptions
+
+_ARENA_STRATEGY = Choice(
+    ("kNextPowerOfTwo", "kSameAsRequested"),
+    {"next_power_of_two": "kNextPowerOfTwo", "same_as_requested": "kSameAsRequested"},
+)
+
+
+class CUDAProviderOptions(GPUProviderOptions):
+    """Options of the CUDA provider. One that is left unset keeps onnxruntime's default."""
+
+    provider: ClassVar[str] = "CUDAExecutionProvider"
+    _noun: ClassVar[str] = "a CUDA option"
+
+    gpu_mem_limit: Bytes = None
+    """Most memory that this provider's arena may hold. The CUDA context and other sessions come on top."""
+
+    arena_extend_strategy: Annotated[str | None, _ARENA_STRATEGY] = None
+    """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
+
+    cudnn_conv_algo_search: Annotated[str | None, Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT"))] = None
+    """How convolution kernels are chosen. EXHAUSTIVE, the default, times them again for each new input shape.
+    DEFAULT is not the default: it is cuDNN's fallback mode, and often far slower."""
+
+    cudnn_conv_use_max_workspace: Flag = None
+    """Let that search use all the scratch memory it wants. On by default; off, it gets 32 MB."""
+
+    cudnn_conv1d_pad_to_nc1d: Flag = None
+    """Run 1-D convolutions as N,C,1,D rather than N,C,D,1. Only the speed differs."""
+
+    enable_cudnn: Annotated[Flag, Since("1.28")] = None
+    """Allow cuDNN to be loaded. On by default; off, the operators that rely on it cannot run."""
+
+    prefer_nhwc: Annotated[Flag, Since("1.21", value=True)] = None
+    """Use channels-last kernels where they exist. It suits tensor cores, but can add transposes."""
+
+    fuse_conv_bias: Annotated[Flag, Since("1.20")] = None
+    """Have cuDNN merge a convolution with its bias, at the price of compiling kernels at run time."""
+
+    use_tf32: Flag = None
+    """Compute float32 products with TF32's shorter mantissa. On by default, so results differ from the CPU's."""
+
+    sdpa_kernel: Annotated[int | None, Whole(-1)] = None
+    """Sum of the attention kernels to allow: 1 flash, 2 memory-efficient, 4 TensorRT fused, 8 cuDNN flash,
+    16 math, 32 TensorRT flash, 64 TensorRT cross, 256 lean, 512 decoder. 0 or -1 leaves it to onnxruntime."""
+
+    enable_skip_layer_norm_strict_mode: Annotated[Flag, IgnoredFrom("1.28")] = None
+    """Trade speed for precision in SkipLayerNormalization. From 1.28 it always sums in float32."""
+
+    enable_cuda_graph: Flag = None
+    """Record a run and replay it. Shapes and buffer addresses must then never change, so it needs I/O binding."""
+
+    min_num_runs_before_cuda_graph_capture: Annotated[Count, Since("1.32"), Needs("enable_cuda_graph")] = None
+    """Ordinary runs before the one that is recorded. 2 by default."""
+
+    tunable_op_enable: Flag = None
+    """Use the kernels that tuning picked, for operators that have several."""
+
+    tunable_op_tuning_enable: Annotated[Flag, Needs("tunable_op_enable")] = None
+    """Do that tuning while the model runs, which slows the first run of each shape."""
+
+    tunable_op_max_tuning_duration_ms: Annotated[Count, Needs("tunable_op_tuning_enable")] = None
+    """Time allowed for tuning one operator. 0 sets no limit."""
+
+    do_copy_in_default_stream: Flag = None
+    """Copy on the stream that computes. On by default; off, copies can race with kernels."""
+
+    use_ep_level_unified_stream: Flag = None
+    """Put all runs on one stream. A user stream, an external allocator and graph capture each imply it."""
+
+    user_compute_stream: Pointer = None
+    """Address of a cudaStream_t to run on, which must outlive the session. 0 means none."""
+
+    has_user_compute_stream: Flag = None
+    """Whether user_compute_stream is set. onnxruntime works it out, so it is never needed."""
+
+    gpu_external_alloc: Annotated[Pointer, Needs("gpu_external_free")] = None
+    """Address of a function that allocates device memory in place of the arena."""
+
+    gpu_external_free: Annotated[Pointer, Needs("gpu_external_alloc")] = None
+    """Address of the function that frees that memory."""
+
+    gpu_external_empty_cache: Annotated[Pointer, Needs("gpu_external_alloc")] = None
+    """Address of a function that makes that allocator give up what it has cached."""
+
+    external_data_loader_reading_threads: Annotated[int | None, Whole(0, 64), Since("1.31")] = None
+    """Threads that read external weights on their way to the device. 0 turns that loader off."""
+
+    external_data_loader_pinned_memory_bytes: Annotated[int | None, Size(2**20, 2**30, 8192), Since("1.32")] = None
+    """Page-locked host memory that those weights pass through. 32 MiB by default."""
+
+    external_data_loader_chunk_bytes: Annotated[int | None, Size(2**12, 2**26, 4096), Since("1.32")] = None
+    """How much of those weights goes to the device in one transfer. 2 MiB by default."""

@@ -1,0 +1,71 @@
+"""What is declared about an option besides its kind of value."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from epconfig.options.kinds import Address, Boolean, Items, Kind, Location, Size, Whole
+from epconfig.options.releases import OLDEST, Release
+
+Mark = TypeVar("Mark")
+
+
+@dataclass(frozen=True)
+class Since:
+    """The first release that has the option or, with `value`, that value of it."""
+
+    version: str
+    value: object = None
+
+
+@dataclass(frozen=True)
+class IgnoredFrom:
+    """The first release that accepts the option and does nothing with it."""
+
+    version: str
+
+
+class Needs:
+    """The option acts only while at least one of these options of its table is on."""
+
+    def __init__(self, *any_of: str) -> None:
+        self.any_of = any_of
+
+
+class RelativeTo:
+    """onnxruntime itself starts this path at the folder of the first of these options that is set.
+
+    With `when`, it does so only while that option is on.
+    """
+
+    def __init__(self, *first_of: str, when: str | None = None) -> None:
+        self.first_of = first_of
+        self.when = when
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: Kind
+    description: str
+    marks: tuple[object, ...] = ()
+
+    def mark(self, mark_type: type[Mark]) -> Mark | None:
+        return next((mark for mark in self.marks if isinstance(mark, mark_type)), None)
+
+    @property
+    def since(self) -> Release:
+        """The first release that has the option at all."""
+        since = self.mark(Since)
+        return Release.of(since.version) if since and since.value is None else OLDEST
+
+    @property
+    def location(self) -> Location | None:
+        """The kind of the path or paths that the option holds, if it holds any."""
+        kind = self.kind.item if isinstance(self.kind, Items) else self.kind
+        return kind if isinstance(kind, Location) else None
+
+
+Flag = Annotated[bool | None, Boolean()]
+Count = Annotated[int | None, Whole()]
+Bytes = Annotated[int | None, Size()]
+Pointer = Annotated[int | None, Address()]

@@ -1,0 +1,286 @@
+"""The session config entries that epconfig checks. onnxruntime stores any key and value without a word."""
+
+import re
+from typing import Any
+
+from epconfig.errors import Code
+from epconfig.options.declaration import Needs, Option, RelativeTo, Since
+from epconfig.options.kinds import (
+    Boolean,
+    Choice,
+    FileName,
+    Items,
+    Joined,
+    Kind,
+    Location,
+    Pattern,
+    Role,
+    Size,
+    Text,
+    Verbatim,
+    Whole,
+    refusal,
+    shown,
+)
+from epconfig.options.names import suggest
+from epconfig.options.table import Named
+
+AFFINITIES = "session.intra_op_thread_affinities"
+DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
+SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
+SAVE_FORMAT = "session.save_model_format"
+
+_LONGEST_KEY = 1024
+_LONGEST_VALUE = 8192
+# onnxruntime expands a range before it looks at it, so a huge one never finishes.
+_PROCESSOR = Whole(1, 8192)
+
+
+class _ProcessorGroup(Kind):
+    def parse(self, value: Any) -> str:
+        if isinstance(value, str) and (span := re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", value)):
+            first, last = map(_PROCESSOR.parse, span.groups())
+            if first > last:
+                raise refusal(f"holds the range {shown(value)}, which runs backwards")
+            return f"{first}-{last}"
+        if processors := Items(_PROCESSOR).parse(value):
+            return ",".join(map(str, processors))
+        raise refusal("holds a group with no processor")
+
+
+class _BlockSize(Whole):
+    def parse(self, value: Any) -> int:
+        size = super().parse(value)
+        if size > 0 and (size < 16 or size.bit_count() != 1):
+            raise refusal(f"must be -1, 0 or a power of two from 16 on, not {size}")
+        return size
+
+
+def _entry(name: str, kind: Kind, description: str, since: str | None = None, *marks: object) -> Option:
+    return Option(name, kind, description, (Since(since), *marks) if since else marks)
+
+
+def _flag(name: str, description: str, since: str | None = None, *marks: object) -> Option:
+    return _entry(name, Boolean(), description, since, *marks)
+
+
+_FORMAT = Choice(("ONNX", "ORT"))
+_SAVING = Needs("optimized_model_filepath")
+_WITH_CONTEXT = Needs("ep.context_enable")
+_COUNTING_EXPERTS = Needs("session.enable_moe_expert_counting", "session.enable_moe_expert_statistics")
+_FRACTION = Pattern(r"[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?", "a number such as 0.9")
+
+# fmt: off
+_THREADS = [
+    *(
+        option
+        for pool in ("intra_op", "inter_op")
+        for option in (
+            _flag(f"session.{pool}.allow_spinning", "Idle threads wait busily: lower latency, for a full core each."),
+            _entry(f"session.{pool}.spin_duration_us", Whole(), "How long they wait busily before they sleep.", "1.26"),
+            _entry(f"session.{pool}.spin_backoff_max", Whole(1, 64), "Most pauses between two looks for work.", "1.26"),
+        )
+    ),
+    _flag("session.force_spinning_stop", "Stop waiting busily as soon as no run is left."),
+    _entry(AFFINITIES, Joined(_ProcessorGroup(), ";"),
+           "The processors, counted from 1, of each intra-op thread but the caller's."),
+    _entry("session.dynamic_block_base", Whole(1), "Hand out work in shrinking blocks, which evens out latency."),
+    _flag("session.set_denormal_as_zero", "Treat denormal floats as zero. The first session decides for the process."),
+]
+
+_MEMORY = [
+    _flag("session.disable_prepacking", "Do not rearrange weights for their kernels: quicker start, slower runs."),
+    _flag("session.prepack.enable_parallel", "Rearrange weights on several threads.", "1.31"),
+    _flag("session.use_env_allocators", "Use the allocators that are registered for the whole process."),
+    _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
+    _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
+    _entry("session.max_shape_override", Pattern(r"([^;]+:\s*\[[0-9, ]*\]\s*(;|$))+", "like a:[8,128];b:[8]"),
+           "Input shapes to assume when scratch memory is estimated. Runs are not held to them.", "1.29"),
+    _entry("session.collect_node_memory_stats_to_file", Location(Role.WRITES),
+           "Write each node's memory use to this CSV file.", "1.21", RelativeTo("model")),
+]
+
+_LOADING = [
+    _entry("session.load_model_format", _FORMAT, "The model's format, where its name and content should not decide."),
+    _entry(EXTERNAL_DATA_FOLDER, Location(Role.READS_FOLDER), "The folder of the model's external data.", "1.21"),
+    _flag("session.use_external_initializer_file_buffers_directly", "Do not copy external data given in memory.",
+          "1.31"),
+    _entry("session.external_data_loader.threads", Whole(0, 64), "Threads that read external weights.", "1.32"),
+    _entry("session.external_data_loader.pinned_memory_bytes", Size(2**20, 2**30, 8192),
+           "Page-locked memory that external weights pass through.", "1.32"),
+    _entry("session.external_data_loader.chunk_bytes", Size(2**12, 2**26, 4096),
+           "Size of one transfer of external weights.", "1.32"),
+    _entry("session.external_data_loader.min_size_bytes", Size(0, 2**32),
+           "Weights smaller than this do not go through that loader.", "1.32"),
+    _flag("session.use_ort_model_bytes_directly", "Do not copy a .ort model that is given as bytes."),
+    _flag("session.use_memory_mapped_ort_model", "Map a .ort file into memory instead of reading it.", "1.26"),
+    _flag("session.use_ort_model_bytes_for_initializers", "Leave a .ort model's weights where they lie.", None,
+          Needs("session.use_ort_model_bytes_directly", "session.use_memory_mapped_ort_model")),
+    _flag("session.enable_saved_runtime_optimizations", "Apply the rewrites stored in a .ort file you trust.", "1.30"),
+    _flag("session.strict_shape_type_inference", "Refuse a model whose declared shapes or types do not add up."),
+    _flag("session.allow_released_opsets_only", "Refuse an opset that is still in development. On by default."),
+    _entry("session.function_expansion_node_limit", Whole(1, 2**63 - 1),
+           "Most nodes that inlining the model's functions may make.", "1.31"),
+    _entry("session.function_expansion_byte_limit", Size(1), "Most bytes that this inlining may make.", "1.31"),
+]
+
+_SAVING_MODELS = [
+    _entry(SAVE_FORMAT, _FORMAT, "The saved model's format, where its name should not decide.", None, _SAVING),
+    _entry(SAVED_DATA_FILE, FileName(), "Save the weights in this file, beside the saved model.", None,
+           _SAVING, RelativeTo("optimized_model_filepath")),
+    _entry("session.optimized_model_external_initializers_min_size_in_bytes", Size(),
+           "Weights smaller than this stay inside the saved model. 1024 by default.", None, _SAVING),
+    _flag("session.save_external_prepacked_constant_initializers", "Save the rearranged weights as well.", "1.21",
+          _SAVING),
+]
+
+_PLACEMENT = [
+    _flag(DISABLE_CPU_FALLBACK, "Fail if any node would run on the CPU. CPU must then not be listed."),
+    _flag(RECORD_PLACEMENT, "Record which provider takes each node. epconfig turns it on for its report.", "1.24"),
+    _entry("session.node_partition_config_file", Location(Role.WRITES),
+           "A file that assigns nodes to streams. onnxruntime writes it if it is absent."),
+    _entry("session.resource_cuda_partitioning_settings", Pattern(r"[0-9]*,[^,]*", "of the form <KB>,<stats file>"),
+           "Give CUDA only the nodes that fit in this much memory.", "1.21"),
+    _entry("session.layer_assignment_settings", Text(), "Send nodes to devices by their annotations.", "1.25"),
+    _entry("session.name_based_layer_assignment", Text(), "Send nodes to devices by parts of their names.", "1.28"),
+    _entry("ep.nnapi.partitioning_stop_ops", Verbatim(), "Operator types at which NNAPI stops taking nodes."),
+]
+
+_OPTIMIZATION = [
+    # The header says commas, but onnxruntime splits at semicolons.
+    _entry("optimization.disable_specified_optimizers", Joined(Text(), ";,"), "Graph optimizers to leave out."),
+    _flag("optimization.enable_gelu_approximation", "Swap Gelu for a faster estimate. Results change."),
+    _flag("optimization.enable_cast_chain_elimination", "Shorten chains of casts. Results can change.", "1.23"),
+    _entry("optimization.constant_folding_max_output_size_in_bytes", Size(),
+           "Do not precompute a node whose output is larger. 1 GiB by default; 0 is no limit.", "1.27"),
+    _entry("optimization.minimal_build_optimizations", Choice(("save", "apply", "")),
+           "Save, or apply only, the optimizations that a minimal build has."),
+    _entry("optimization.memory_optimizer_config", Location(Role.READS), "Training builds: what to recompute."),
+    _entry("optimization.enable_memory_probe_recompute_config", Pattern(r"[0-9]+:[0-9]+", "like 1:0"),
+           "Training builds: how far to look for things to recompute."),
+    _entry("session.graph_optimizations_loop_level", Whole(0, 2),
+           "Repeat the optimizers never (0), after level 4 changes (1), or after any from level 2 on (2).", "1.23"),
+    _flag("session.disable_aot_function_inlining", "Leave the model's functions as calls until partitioning."),
+    _flag("session.debug_layout_transformation", "Write out the model after each step of a layout change."),
+    _flag("session.disable_quant_qdq", "Do not fuse Q/DQ nodes into quantized operators."),
+    _flag("session.disable_qdq_constant_folding", "Never precompute a DequantizeLinear node.", "1.26"),
+    _flag("session.disable_double_qdq_remover", "Keep Q/DQ pairs that follow one another."),
+    _flag("session.enable_quant_qdq_cleanup", "Remove the Q/DQ pairs that fusion leaves. Results can change."),
+    _flag("session.qdqisint8allowed", "Allow int8 Q/DQ operators, when saving a .ort model for Arm."),
+    _flag("session.x64quantprecision", "Use slower quantized products that cannot overflow on x86-64."),
+    _flag("session.enable_dq_matmulnbits_fusion", "Fuse dequantized weights into MatMulNBits.", "1.24"),
+    _entry("session.qdq_matmulnbits_accuracy_level", Whole(0, 4), "The precision of that MatMulNBits. 4 is int8."),
+    _entry("session.qdq_matmulnbits_block_size", _BlockSize(-1), "Its block size: 0 is 32, -1 is automatic.", "1.25"),
+]
+
+_KERNELS = [
+    _flag("mlas.enable_gemm_fastmath_arm64_bfloat16", "Multiply float32 in bfloat16 on Arm. Results change."),
+    _flag("mlas.use_lut_gemm", "Multiply quantized weights through look-up tables.", "1.24"),
+    _flag("mlas.disable_kleidiai", "Do not use Arm's KleidiAI kernels.", "1.25"),
+    _entry("mlas.kleidiai.conv_igemm_max_work", Whole(0, 2**63 - 1),
+           "The largest convolution for KleidiAI's indirect kernel. 0 is automatic.", "1.28"),
+    _entry("mlas.nchwc_pointwise_conv_max_input_channel_batch", Whole(),
+           "Channels that a 1x1 convolution sums in one pass. 0 is 128.", "1.30"),
+    _flag("mlas.nchwc_depthwise_sliding", "Use the sliding-window kernel for depthwise convolutions.", "1.31"),
+    _flag("mlas.qnbit.force_fp32", "Compute n-bit quantized products in float32.", "1.31"),
+    _entry("session.kernel_dispatch_policy", Choice(("auto", "latency", "memory", "safe")),
+           "What to favour where an operator has several kernels.", "1.32"),
+    _entry("session.gqa_value_layout", Choice(("BNSH", "BNHS")), "The layout of attention's value cache.", "1.30"),
+    _flag("session.paged_attention.skip_input_sanitizer", "Skip PagedAttention's checks of its input.", "1.32"),
+    _flag("ep.cpu.qmoe_deferred_scale", "Apply the scales of quantized experts late, on the CPU.", "1.32"),
+    _flag("session.enable_moe_expert_counting", "Count how often each expert is chosen.", "1.31"),
+    _flag("session.enable_moe_expert_statistics", "Log which experts are chosen.", "1.31"),
+    _entry("session.moe_expert_counter_alpha", _FRACTION, "Those counters' alpha factor.", "1.31", _COUNTING_EXPERTS),
+    _entry("session.moe_expert_counter_beta", _FRACTION, "Those counters' beta factor.", "1.31", _COUNTING_EXPERTS),
+    _entry("session.moe_expert_counter_state_file", Location(Role.READS), "The file of those counters' state.", "1.31",
+           _COUNTING_EXPERTS),
+]
+
+_CONTEXT_MODELS = [
+    _flag("ep.context_enable", "Write a context model, which holds what the providers compiled."),
+    _entry("ep.context_file_path", Location(Role.WRITES, when="ep.context_enable"),
+           "Its file, to write or to load from. <model>_ctx.onnx by default."),
+    _flag("ep.context_embed_mode", "Put what was compiled inside that file.", None, _WITH_CONTEXT),
+    _entry("ep.context_node_name_prefix", Text(), "The start of its compiled nodes' names.", None, _WITH_CONTEXT),
+    _entry("ep.context_model_external_initializers_file_name", FileName(), "A file for its other nodes' weights.",
+           "1.21", _WITH_CONTEXT, RelativeTo("ep.context_file_path", "model")),
+    _entry("ep.context_source_model_path", Location(Role.READS), "The model that has its missing weights.", "1.29"),
+    _flag("ep.share_ep_contexts", "Share compiled contexts with other sessions.", "1.20"),
+    _flag("ep.stop_share_ep_contexts", "Make this session the last one that shares them.", "1.22"),
+    _flag("ep.enable_weightless_ep_context_nodes", "The old name of ep.enable_weightless.", "1.25"),
+    _flag("ep.enable_weightless", "Leave the weights out of what is compiled.", "1.29"),
+    _entry("ep.enable_weightless_mode", Whole(0, 2), "Leave out no weights (0), external ones (1) or all (2).", "1.32"),
+    _flag("session.disable_model_compile", "Fail rather than let a provider compile.", "1.22"),
+    _flag("session.fail_on_suboptimal_compiled_model", "Fail if a provider would rather compile again.", "1.23"),
+]
+# fmt: on
+
+ENTRIES = {
+    option.name: option
+    for group in (_THREADS, _MEMORY, _LOADING, _SAVING_MODELS, _PLACEMENT, _OPTIMIZATION, _KERNELS, _CONTEXT_MODELS)
+    for option in group
+}
+
+OPEN_FAMILIES = {"ep.cuda.": Since("1.28"), "session.moe.offload.": Since("1.32")}
+"""Prefixes whose keys change too often to list. Such a key is sent, with a warning that it was not checked."""
+
+# Only the C API turns these entries into attributes.
+_ATTRIBUTES = {
+    f"session.{name}": name
+    for name in (
+        "intra_op_num_threads",
+        "inter_op_num_threads",
+        "log_severity_level",
+        "log_verbosity_level",
+        "enable_cpu_mem_arena",
+        "enable_mem_pattern",
+        "enable_profiling",
+        "use_deterministic_compute",
+        "use_per_session_threads",
+        "optimized_model_filepath",
+        "graph_optimization_level",
+        "execution_mode",
+    )
+} | {"session.log_id": "logid"}
+
+
+def entry_option(name: str) -> Option | None:
+    for prefix, since in OPEN_FAMILIES.items():
+        if name.startswith(prefix):
+            return Option(name, Verbatim(), f"One of the {prefix}* entries.", (since,))
+    return ENTRIES.get(name)
+
+
+class Entries(Named):
+    """Entries of any name, within onnxruntime's limits on length."""
+
+    def __init__(self) -> None:
+        super().__init__(Verbatim())
+
+    def parse_item(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        parsed = self._parse_entry(name, value, with_hint=with_hint)
+        if len(name.encode()) > _LONGEST_KEY or len(str(parsed).encode()) > _LONGEST_VALUE:
+            limits = f"{_LONGEST_KEY} bytes a key and {_LONGEST_VALUE} a value"
+            raise refusal(f"is too long: onnxruntime takes {limits}", code=Code.LIMIT_EXCEEDED)
+        return parsed
+
+    def _parse_entry(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        return super().parse_item(name, value, with_hint=with_hint)
+
+
+class CheckedEntries(Entries):
+    """Entries that must be known, each with its own kind of value."""
+
+    def _parse_entry(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        if option := entry_option(name):
+            return None if value is None else option.kind.parse(value)
+        if name in _ATTRIBUTES:
+            hint = f"set {_ATTRIBUTES[name]} directly in the session table"
+            raise refusal("is an entry that only the C API acts on", hint, Code.UNSETTABLE_OPTION)
+        if name == "session.compile_only":
+            raise refusal("is internal to onnxruntime", "remove it", Code.UNSETTABLE_OPTION)
+        nearest = suggest(name, ENTRIES, cutoff=0.8) if with_hint else None
+        hint = nearest or "an entry from a newer release goes in session.unchecked"
+        raise refusal("is not a known entry, so onnxruntime would ignore it", hint, Code.UNKNOWN_OPTION)

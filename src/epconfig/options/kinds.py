@@ -1,0 +1,282 @@
+"""The kinds of value that an option can hold. Each reads what people type, or says why it cannot."""
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import Enum
+from numbers import Integral
+from typing import Any, ClassVar
+
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+from epconfig.errors import Code, ConfigError, error
+from epconfig.options.names import either, fold, suggest
+
+INT32_MAX = 2**31 - 1
+SIZE_MAX = 2**64 - 1
+BACKSLASH_HINT = "inside double quotes a backslash starts an escape: use single quotes or forward slashes"
+
+# What a backslash in double quotes can turn into, in TOML or YAML, and what UTF-8 cannot encode.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_NUMBER = r"[+-]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
+_LONGEST_NUMBER = 64
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
+}
+
+
+def refusal(predicate: str, hint: str | None = None, code: Code = Code.INVALID_VALUE) -> ConfigError:
+    """The error of one value. The table that holds the value supplies the key."""
+    return ConfigError([error(code, "", predicate, hint)])
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int) and value.bit_length() > 4 * _LONGEST_NUMBER:
+        return "a number of that size"
+    if isinstance(value, Mapping):
+        return "a table"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, str):
+        return repr(value if len(value) <= 80 else f"{value[:77]}...")
+    return "null" if value is None else reprlib.repr(value)
+
+
+def _numeral(value: object) -> str:
+    """A number or a string as lower-case text. Empty for anything else, booleans included."""
+    if isinstance(value, bool) or not isinstance(value, str | Integral | float):
+        return ""
+    if isinstance(value, Integral):
+        return str(int(value)) if int(value).bit_length() <= 3 * _LONGEST_NUMBER else ""
+    text = str(value).strip().lower()
+    return text if len(text) <= _LONGEST_NUMBER else ""
+
+
+class Kind:
+    """Goes in a field's `Annotated[...]`, and parses its values."""
+
+    def parse(self, value: Any) -> Any:
+        """The canonical form of `value`. Parsing that form again changes nothing."""
+        raise NotImplementedError
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+
+
+class Boolean(Kind):
+    _WORDS: ClassVar = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+        ("0", "false", "no", "off"), False
+    )
+
+    def parse(self, value: Any) -> bool:
+        flag = value if isinstance(value, bool) else self._WORDS.get(_numeral(value))
+        if flag is None:
+            raise refusal(f"must be true or false, not {shown(value)}")
+        return flag
+
+
+@dataclass(frozen=True)
+class Whole(Kind):
+    """An integer within a range."""
+
+    minimum: int = 0
+    maximum: int = INT32_MAX
+    multiple_of: int = 1
+
+    def parse(self, value: Any) -> int:
+        number = self._read(_numeral(value))
+        if number is None:
+            raise self._unreadable(value)
+        if not self.minimum <= number <= self.maximum:
+            unbounded = number < self.minimum and self.maximum >= INT32_MAX
+            limits = f"{self.minimum} or more" if unbounded else f"from {self.minimum} to {self.maximum}"
+            raise refusal(f"must be {limits}, not {shown(value)}")
+        if number % self.multiple_of:
+            raise refusal(f"must be a multiple of {self.multiple_of}, not {shown(value)}")
+        return number
+
+    def _read(self, text: str) -> int | None:
+        if re.fullmatch(r"[+-]?0[0-9_]+", text):
+            raise refusal(
+                f"is ambiguous: the leading zero makes {text} octal to some readers and decimal to others",
+                "remove the leading zero",
+                Code.AMBIGUOUS_VALUE,
+            )
+        if re.fullmatch(r"0x[0-9a-f]+", text):
+            return int(text, 16)
+        if re.fullmatch(_NUMBER, text) and (number := Decimal(text)) == int(number):
+            return int(number)
+        return None
+
+    def _unreadable(self, value: object) -> ConfigError:
+        return refusal(f"must be a whole number, not {shown(value)}")
+
+
+@dataclass(frozen=True)
+class Size(Whole):
+    """A number of bytes, with or without a unit."""
+
+    maximum: int = SIZE_MAX
+
+    def _read(self, text: str) -> int | None:
+        match = re.fullmatch(rf"({_NUMBER})\s*([kmgt]?i?b?)", text)
+        if not match or not match[2]:
+            return super()._read(text)
+        number, unit = match.groups()
+        if unit in _UNITS:
+            numerator, denominator = Decimal(number).as_integer_ratio()
+            return numerator * _UNITS[unit] // denominator
+        if unit in "kmgt":
+            raise refusal(
+                f"is ambiguous: {unit.upper()} can count in thousands or in 1024s",
+                f"write {number}{unit.upper()}iB (1024s) or {number}{unit.upper()}B (thousands)",
+                Code.AMBIGUOUS_VALUE,
+            )
+        return None
+
+    def _unreadable(self, value: object) -> ConfigError:
+        return refusal(f"must be a size, not {shown(value)}", "write whole bytes, or a unit: 4GiB, 500 MB")
+
+
+@dataclass(frozen=True)
+class Address(Whole):
+    """A pointer. It means something in one process only, so files may not hold one."""
+
+    maximum: int = SIZE_MAX
+
+
+class Text(Kind):
+    def parse(self, value: Any) -> str:
+        text = value if isinstance(value, str) else _numeral(value)
+        if not text:
+            problem = "must not be empty" if isinstance(value, str) else f"must be text, not {shown(value)}"
+            raise refusal(problem)
+        if found := _UNPRINTABLE.search(text):
+            raise refusal(
+                f"holds the control character {found[0]!r}",
+                BACKSLASH_HINT,
+                Code.AMBIGUOUS_VALUE,
+            )
+        return str.__str__(text)  # A member of a str enum gives its value.
+
+
+@dataclass(frozen=True)
+class Pattern(Text):
+    """Text that has a grammar."""
+
+    regex: str
+    expected: str
+
+    def parse(self, value: Any) -> str:
+        text = super().parse(value)
+        if not re.fullmatch(self.regex, text):
+            raise refusal(f"must be {self.expected}, not {shown(value)}")
+        return text
+
+
+class Role(Enum):
+    """What onnxruntime does with a path."""
+
+    READS = "reads"
+    WRITES = "writes"
+    FILLS_FOLDER = "fills folder"
+    READS_FOLDER = "reads folder"
+    WRITES_FILE_OR_FOLDER = "writes file or folder"
+    NAME_PREFIX = "name prefix"
+
+
+@dataclass(frozen=True)
+class Location(Text):
+    """A path."""
+
+    role: Role
+    when: str | None = None
+    """An option of the same table. While it is off, the path is only something to start other paths at."""
+
+    def parse(self, value: Any) -> str:
+        return super().parse(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+@dataclass(frozen=True)
+class FileName(Location):
+    """The name of a file that is written beside another."""
+
+    role: Role = Role.WRITES
+
+    def parse(self, value: Any) -> str:
+        name = super().parse(value)
+        if re.search(r"[/\\]", name) or name in (".", ".."):
+            raise refusal(f"must be a file name with no folder, not {shown(name)}")
+        return name
+
+
+@dataclass(frozen=True)
+class Choice(Kind):
+    """One of a few names, in any letter case."""
+
+    names: tuple[str, ...]
+    aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def parse(self, value: Any) -> str:
+        # onnxruntime's own enum members are not Python enums, but have a name too.
+        typed = value if isinstance(value, str) else getattr(value, "name", None)
+        if isinstance(typed, str):
+            for spelling, name in (*zip(self.names, self.names, strict=True), *self.aliases.items()):
+                if fold(typed).replace("_", "") == fold(spelling).replace("_", ""):
+                    return name
+        hint = suggest(typed, self.names) if isinstance(typed, str) else None
+        raise refusal(f"must be {either(self.names)}, not {shown(value)}", hint)
+
+
+@dataclass(frozen=True)
+class Items(Kind):
+    """A list, given as one or as text with separators between its items."""
+
+    item: Kind
+    separators: str = ","
+
+    def parse(self, value: Any) -> Any:
+        items, findings = [], []
+        for written in self.split(value):
+            try:
+                items.append(self.item.parse(written))
+            except ConfigError as refused:
+                findings += refused.findings
+        if findings:
+            raise ConfigError(dict.fromkeys(findings))
+        return items
+
+    def split(self, value: Any) -> list[Any]:
+        if isinstance(value, str):
+            return [part.strip() for part in re.split(f"[{self.separators}]", value) if part.strip()]
+        return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+@dataclass(frozen=True)
+class Joined(Items):
+    """A list that onnxruntime takes as one string, joined by the first separator. An empty one is left unset."""
+
+    def parse(self, value: Any) -> str | None:
+        items = super().parse(value)
+        for item in items:
+            if len(self.split(item)) != 1:
+                raise refusal(f"cannot hold {shown(item)}: onnxruntime splits it at {self.separators[0]!r}")
+        return self.separators[0].join(items) or None
+
+
+class Verbatim(Text):
+    """An unchecked value. A boolean stays one, so that each provider can spell it in its own way."""
+
+    def parse(self, value: Any) -> Any:
+        if isinstance(value, bool) or (isinstance(value, str) and not value):
+            return value
+        return super().parse(os.fspath(value) if isinstance(value, os.PathLike) else value)

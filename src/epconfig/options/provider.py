@@ -1,0 +1,184 @@
+"""The mechanism that all providers share. Their own files only declare options."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import Field, PrivateAttr
+
+from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.options.kinds import Verbatim, Whole, shown
+from epconfig.options.names import fold
+from epconfig.options.table import Named, Table, assign, duplicate, given, option_name, options_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class StringConfigProviderOptions(Table):
+    """One provider's options: typed fields and an ordered map of strings, which are one state seen two ways."""
+
+    provider: ClassVar[str]
+    """onnxruntime's name for the provider."""
+
+    _spelling: ClassVar[Mapping[bool, str]] = {True: "1", False: "0"}
+    _unsettable: ClassVar[Mapping[str, str]] = {}
+    """Keys that onnxruntime reports but that Python cannot set, each with what to do instead."""
+    _profile_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that take the min, opt and max of `shapes`."""
+
+    unchecked: Annotated[dict[str, bool | str], Named(Verbatim())] = Field(default_factory=dict)
+    """Keys that epconfig does not know, sent exactly as written."""
+
+    _order: tuple[str, ...] = PrivateAttr(default=())
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        """What onnxruntime will get, in its own spelling and in the order that the keys were first set."""
+        values = given(self)
+        values |= values.pop("unchecked", {})
+        keys = dict.fromkeys(key for key in (*self._order, *values) if key in values)
+        return MappingProxyType({key: self._spell(values[key]) for key in keys})
+
+    def add(self, key: str, value: object) -> None:
+        """Set an option, with the same checks as its typed field. A refused value changes nothing."""
+        self._add_all({key: value})
+
+    def add_unchecked(self, key: str, value: object) -> None:
+        """Set a key or a value that epconfig does not know. It is sent exactly as written."""
+        if self._is_typed_spelling(key, value):
+            self.add(key, value)
+        elif key in self._native_options():
+            assign(self, {key: None, "unchecked": self.unchecked | {key: value}})
+        else:
+            assign(self, {"unchecked": self.unchecked | {key: value}})
+
+    def get_options_string(self) -> str:
+        """The options as `key=value;` pairs, the form of onnxruntime's Java API."""
+        options = self.options
+        unescapable = [
+            error(Code.INVALID_VALUE, key, "holds ';' or '=', which an options string cannot escape", "use to_native()")
+            for key, value in options.items()
+            if {";", "="} & set(key + value)
+        ]
+        if unescapable:
+            raise ConfigError(unescapable)
+        return "".join(f"{key}={value};" for key, value in options.items())
+
+    def parse_options_string(self, text: str) -> None:
+        """Add every `key=value` pair of an options string, or none if one is refused."""
+        values: dict[str, object] = {}
+        findings = []
+        for pair in filter(str.strip, text.split(";")):
+            key, *value = pair.split("=")
+            name = option_name(type(self), key) or key.strip()
+            if len(value) != 1 or not name:
+                findings.append(error(Code.SYNTAX_ERROR, "", f"{shown(pair)} is not of the form key=value"))
+            elif name in values:
+                findings.append(duplicate(name))
+            else:
+                values[name] = value[0]
+        if findings:
+            raise ConfigError(findings)
+        self._add_all(values)
+
+    def to_native(self) -> tuple[str, dict[str, str]]:
+        """An item for the `providers=[...]` of onnxruntime, or of any library built on it."""
+        return self.provider, dict(self.options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._native_options():
+            self.add(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.to_native() == other.to_native()
+
+    def _add_all(self, values: Mapping[str, object]) -> None:
+        names = {option_name(type(self), key) for key in values}
+        kept = {key: value for key, value in self.unchecked.items() if key not in names}
+        assign(self, values if kept == self.unchecked else {**values, "unchecked": kept})
+
+    def _is_typed_spelling(self, key: str, value: object) -> bool:
+        """Whether the typed field of that name would send exactly the same text."""
+        if key in self._native_options():
+            with suppress(ConfigError):
+                parsed = options_of(type(self))[key].kind.parse(value)
+                return parsed is not None and self._spell(parsed) == self._spell(value)
+        return False
+
+    @classmethod
+    def _native_options(cls) -> set[str]:
+        return options_of(cls).keys() - {"unchecked"}
+
+    @classmethod
+    def _spell(cls, value: object) -> str:
+        return cls._spelling[value] if isinstance(value, bool) else str(value)
+
+    @classmethod
+    def _other_names(cls) -> tuple[str, ...]:
+        return (cls.provider,)
+
+    @classmethod
+    def _unknown(cls, key: str, *, with_hint: bool) -> Finding:
+        if instead := cls._unsettable.get(fold(key)):
+            predicate = "is reported by onnxruntime, but its Python API cannot set it"
+            return error(Code.UNSETTABLE_OPTION, key, predicate, instead)
+        return super()._unknown(key, with_hint=with_hint)
+
+    @classmethod
+    def _clashes(cls, values: Mapping[str, Any]) -> list[Finding]:
+        unchecked = values.get("unchecked")
+        keys = unchecked.keys() & cls._native_options() if isinstance(unchecked, Mapping) else ()
+        findings = [duplicate(key) for key in sorted(keys) if key in values]
+        if "device_id" in keys and "device_id" not in values:
+            findings.append(error(Code.INVALID_VALUE, "device_id", "cannot go unchecked", "set it as an option"))
+        return under("unchecked", findings)
+
+    def _remember(self, values: Mapping[str, Any]) -> None:
+        order = list(self._order)
+        for name in values:
+            order += self.unchecked if name == "unchecked" else [name]
+        self._order = tuple(
+            key for key in dict.fromkeys(order) if key in self.unchecked or self.__dict__.get(key) is not None
+        )
+
+    def _copy(self) -> "Self":
+        copy = super()._copy()
+        copy._order = self._order
+        return copy
+
+
+class GPUProviderOptions(StringConfigProviderOptions):
+    """A provider that runs on one numbered CUDA device."""
+
+    _positional: ClassVar = ("device_id",)
+
+    device_id: Annotated[int, Whole()] = 0
+    """The GPU to run on, counted among those that CUDA_VISIBLE_DEVICES leaves visible."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, device_id: int = 0, **options: Any) -> None: ...
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        return MappingProxyType({"device_id": str(self.device_id), **super().options})
+
+
+def short_name(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> str:
+    """What a config file calls the provider and its table."""
+    return provider.provider.removesuffix("ExecutionProvider").lower()
+
+
+def offer_device(provider: StringConfigProviderOptions, device_id: int) -> None:
+    """Put a GPU provider on a device, unless it has chosen its own. A later offer replaces this one."""
+    if isinstance(provider, GPUProviderOptions) and "device_id" not in provider.model_fields_set:
+        provider.__dict__["device_id"] = device_id
+
+
+def profile_keys(provider: StringConfigProviderOptions) -> tuple[str, ...]:
+    """The provider's keys for min, opt and max shapes. Empty if it takes no shape profile."""
+    return provider._profile_keys

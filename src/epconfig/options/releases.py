@@ -1,0 +1,57 @@
+"""The onnxruntime releases that epconfig knows, and ranges of them."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from epconfig.options.kinds import Text, refusal, shown
+
+
+class Release(NamedTuple):
+    major: int
+    minor: int
+
+    @classmethod
+    def of(cls, version: str) -> "Release":
+        major, minor = re.findall(r"\d+", version)[:2]
+        return cls(int(major), int(minor))
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+OLDEST = Release(1, 19)
+NEWEST = Release(1, 32)
+
+# A specifier cannot list what it admits, so it is asked about these.
+_MINORS = range(OLDEST.minor, 60)
+_PATCHES = range(10)
+
+
+@lru_cache(maxsize=64)
+def releases_in(specifier: str | None) -> tuple[Release, ...]:
+    """The known releases that a range admits, oldest first. One newer than we know counts as the newest."""
+    if specifier is None:
+        return (NEWEST,)
+    from packaging.specifiers import SpecifierSet  # Slow to import, and most configs name no range.
+
+    admitted = SpecifierSet(specifier).filter(f"1.{minor}.{patch}" for minor in _MINORS for patch in _PATCHES)
+    return tuple(sorted({min(Release.of(version), NEWEST) for version in admitted}))
+
+
+class ReleaseRange(Text):
+    """A version specifier. A bare `1.22` stands for every 1.22 release."""
+
+    def parse(self, value: Any) -> str:
+        text = super().parse(value).strip()
+        if re.fullmatch(r"[0-9][0-9.*]*", text):
+            text = f"=={text}.*" if text.count(".") == 1 and "*" not in text else f"=={text}"
+        try:
+            releases = releases_in(text) if 0 < len(text) <= 200 else None
+        except ValueError:
+            releases = None
+        if releases is None:
+            raise refusal(f"must be a release or a range of them, not {shown(value)}", 'write "1.22" or ">=1.22"')
+        if not releases:
+            raise refusal(f"is {shown(value)}, which admits no release from {OLDEST} to {NEWEST}")
+        return text

@@ -1,0 +1,124 @@
+"""Settings of the session itself."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from epconfig.errors import Finding, under
+from epconfig.options.declaration import Count, Flag, Needs, Since
+from epconfig.options.entries import CheckedEntries, Entries
+from epconfig.options.kinds import Choice, Items, Location, Role, Text, Whole
+from epconfig.options.table import Named, Table, duplicate
+
+# Creating a session with 2000 threads hangs.
+_THREADS = Whole(0, 1024)
+_DIMENSIONS = Named(Whole(1))
+
+
+class NativeEnum(Choice):
+    """A choice whose members onnxruntime spells in another way."""
+
+    def __init__(self, members: Mapping[str, str], aliases: Mapping[str, str] | None = None) -> None:
+        spellings = {form: name for name, native in members.items() for form in (native, native.removeprefix("ORT_"))}
+        super().__init__(tuple(members), spellings | dict(aliases or {}))
+        self.members = members
+
+
+_OPTIMIZATION_LEVEL = NativeEnum(
+    {
+        "disabled": "ORT_DISABLE_ALL",
+        "basic": "ORT_ENABLE_BASIC",
+        "extended": "ORT_ENABLE_EXTENDED",
+        "layout": "ORT_ENABLE_LAYOUT",
+        "all": "ORT_ENABLE_ALL",
+    },
+    aliases={"disable": "disabled", "none": "disabled"},
+)
+_EXECUTION_MODE = NativeEnum({"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"})
+_EXECUTION_ORDER = NativeEnum({name: name.upper() for name in ("default", "priority_based", "memory_efficient")})
+
+
+class SessionSettings(Table):
+    """The attributes of onnxruntime's SessionOptions, and what its methods add. Unset ones keep their defaults."""
+
+    _noun: ClassVar[str] = "a session option"
+
+    intra_op_num_threads: Annotated[int | None, _THREADS] = None
+    """Threads that share the work of one operator. 0, the default, is one for each physical core of the host."""
+
+    inter_op_num_threads: Annotated[int | None, _THREADS] = None
+    """Threads that run separate operators at once, in parallel mode only. 0 leaves it to onnxruntime."""
+
+    use_per_session_threads: Annotated[Flag, Since("1.23")] = None
+    """Off, the session uses the process's pools, which set_global_thread_pool_sizes() must have made."""
+
+    execution_mode: Annotated[str | None, _EXECUTION_MODE] = None
+    """Run operators one after another (the default), or independent branches in parallel."""
+
+    execution_order: Annotated[str | None, _EXECUTION_ORDER] = None
+    """How ready nodes are ordered. Only training builds have memory_efficient."""
+
+    graph_optimization_level: Annotated[str | None, _OPTIMIZATION_LEVEL, Since("1.23", value="layout")] = None
+    """How far the graph is rewritten at creation. `all` by default."""
+
+    use_deterministic_compute: Flag = None
+    """Prefer kernels that give the same bits on every run."""
+
+    enable_cpu_mem_arena: Flag = None
+    """Keep freed CPU memory for later runs. On by default, so memory stays at its peak."""
+
+    enable_mem_pattern: Flag = None
+    """Plan one block of memory for each set of input shapes that has been seen. On by default."""
+
+    enable_mem_reuse: Flag = None
+    """Let tensors that are not alive at the same time share a buffer. On by default."""
+
+    enable_profiling: Flag = None
+    """Write a trace of each run, for a viewer such as Perfetto."""
+
+    profile_file_prefix: Annotated[str | None, Location(Role.NAME_PREFIX), Needs("enable_profiling")] = None
+    """The start of that trace's path. A timestamp and `.json` follow."""
+
+    optimized_model_filepath: Annotated[str | None, Location(Role.WRITES)] = None
+    """Save the optimized model here. It fails if a provider such as TensorRT compiles any node."""
+
+    logid: Annotated[str | None, Text()] = None
+    """A label for the session's log lines."""
+
+    log_severity_level: Annotated[int | None, Whole(-1, 4)] = None
+    """The least severe log line to show, from 0 (verbose) to 4 (fatal). -1 follows the process."""
+
+    log_verbosity_level: Count = None
+    """How much verbose logging there is, in debug builds of onnxruntime."""
+
+    free_dimensions: Annotated[dict[str, int], _DIMENSIONS] = Field(default_factory=dict)
+    """Fixed sizes for the model's named dimensions, such as `batch_size`."""
+
+    free_dimension_denotations: Annotated[dict[str, int], _DIMENSIONS] = Field(default_factory=dict)
+    """The same, for dimensions that carry a denotation such as `DATA_BATCH`."""
+
+    custom_op_libraries: Annotated[list[str], Items(Location(Role.READS), ";")] = Field(default_factory=list)
+    """Shared libraries that hold the model's custom operators."""
+
+    entries: Annotated[dict[str, bool | int | str], CheckedEntries()] = Field(default_factory=dict)
+    """Session config entries, with their keys and values checked."""
+
+    unchecked: Annotated[dict[str, bool | str], Entries()] = Field(default_factory=dict)
+    """Session config entries that epconfig does not know, sent exactly as written."""
+
+    @classmethod
+    def _clashes(cls, values: Mapping[str, Any]) -> list[Finding]:
+        checked, unchecked = (
+            {".".join(parts) for parts, value in Entries().flatten(table) if value is not None}
+            if isinstance(table := values.get(name), Mapping)
+            else set()
+            for name in ("entries", "unchecked")
+        )
+        return under("unchecked", map(duplicate, sorted(checked & unchecked)))
+
+
+def native_entries(settings: SessionSettings) -> dict[str, str]:
+    """Every entry as onnxruntime takes it. It compares flags with "1", so "true" would count as off."""
+    entries = {**settings.entries, **settings.unchecked}
+    return {key: str(int(value) if isinstance(value, bool) else value) for key, value in entries.items()}

@@ -1,0 +1,90 @@
+"""Shape profiles: the range of sizes that TensorRT builds an engine for."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from epconfig.errors import Code
+from epconfig.options.kinds import Items, Joined, Text, Whole, refusal, shown
+from epconfig.options.table import Named, Section, Table
+
+BOUNDS = ("min", "opt", "max")
+
+
+class Dims(Items):
+    """A shape, as a list or as `1x3x224x224`."""
+
+    def split(self, value: Any) -> list[Any]:
+        # Empty parts are kept, and refused: dropping one would change the rank.
+        dims = re.split(f"[{self.separators}]", value) if isinstance(value, str) else super().split(value)
+        if not dims:
+            raise refusal("needs at least one dimension: a profile cannot describe a scalar")
+        return dims
+
+
+_DIMS = Dims(Whole(), "xX,")
+
+
+class ShapeProfile(Table):
+    """The sizes that one input can have. Write every dimension, the fixed ones too."""
+
+    _noun: ClassVar[str] = "min, opt or max"
+
+    min: Annotated[list[int], _DIMS]
+    """The smallest shape."""
+
+    opt: Annotated[list[int], _DIMS]
+    """The shape that the engine is tuned for."""
+
+    max: Annotated[list[int], _DIMS]
+    """The largest shape."""
+
+
+class Shapes(Named):
+    """A profile for each input, by name."""
+
+    def __init__(self) -> None:
+        super().__init__(Section(ShapeProfile))
+
+    def parse_item(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        _check_input_name(name)
+        return super().parse_item(name, value, with_hint=with_hint)
+
+
+class _NamedShape(Text):
+    def parse(self, value: Any) -> str:
+        name, colon, dims = super().parse(value).rpartition(":")
+        if not colon or not name.strip():
+            raise refusal(f"holds {shown(value)}, which is not of the form name:1x3x224", code=Code.INVALID_PROFILE)
+        _check_input_name(name)
+        return _spell(name.strip(), _DIMS.parse(dims))
+
+
+PROFILE_TEXT = Joined(_NamedShape())
+"""onnxruntime's own form of one bound: `input_ids:1x16,mask:1x16`."""
+
+
+def profile_text(shapes: Mapping[str, ShapeProfile], bound: str) -> str:
+    return ",".join(_spell(name, getattr(profile, bound)) for name, profile in shapes.items())
+
+
+def shapes_in(text: str) -> dict[str, list[list[int]]]:
+    """The shapes of each input in a parsed PROFILE_TEXT. A name that repeats has one shape for each profile."""
+    shapes: dict[str, list[list[int]]] = {}
+    for item in PROFILE_TEXT.split(text):
+        name, _, dims = item.rpartition(":")
+        shapes.setdefault(name, []).append(_DIMS.parse(dims))
+    return shapes
+
+
+def _spell(name: str, dims: list[int]) -> str:
+    return f"{name}:{'x'.join(map(str, dims))}"
+
+
+def _check_input_name(name: str) -> None:
+    if ":" in name or "," in name:
+        raise refusal(
+            f"names the input {shown(name)}, but onnxruntime cuts a profile's names at ':' and ','",
+            "rename the input in the model",
+            Code.INVALID_PROFILE,
+        )

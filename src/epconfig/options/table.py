@@ -1,0 +1,235 @@
+"""The base of every table of settings: a pydantic model that reads keys loosely and raises only ConfigError."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.options.declaration import Option
+from epconfig.options.kinds import Kind, Text, refusal, shown
+from epconfig.options.names import fold, suggest
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)
+
+AnyTable = TypeVar("AnyTable", bound="Table")
+
+# A suggestion costs far more than reading a key, and nobody reads this many.
+MOST_SUGGESTIONS = 100
+
+
+class _TableType(ModelMetaclass):
+    # pydantic calls a custom __init__ for nested tables too, which would collapse their errors into one.
+    if not TYPE_CHECKING:
+
+        def __call__(cls, /, *positional, **values):
+            if len(positional) > len(cls._positional) or values.keys() & cls._positional[: len(positional)]:
+                raise TypeError(f"{cls.__name__}() takes its options by name, each once")
+            return build(cls, dict(zip(cls._positional, positional, strict=False)) | values)
+
+
+class Table(BaseModel, metaclass=_TableType):
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+
+    _positional: ClassVar[tuple[str, ...]] = ()
+    _noun: ClassVar[str] = "a known key"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, written: Any, validate_fields: Callable[[Any], Any]) -> Any:
+        if isinstance(written, cls):
+            return written._copy()
+        if not isinstance(written, Mapping):
+            raise refusal(f"must be a table, not {shown(written)}")
+        values: dict[str, Any] = {}
+        findings: list[Finding] = []
+        for key, value in written.items():
+            name = option_name(cls, str(key))
+            if name is None:
+                findings.append(cls._unknown(str(key), with_hint=len(findings) < MOST_SUGGESTIONS))
+            elif name in values:
+                findings.append(duplicate(name))
+            else:
+                values[name] = value
+        values = {name: value for name, value in values.items() if value is not None}
+        findings += cls._clashes(values)
+        try:
+            table = validate_fields(values)
+        except ValidationError as invalid:
+            raise ConfigError(findings + _findings_in(invalid)) from None
+        if findings:
+            raise ConfigError(findings)
+        table._remember(values)
+        return table
+
+    @classmethod
+    def _unknown(cls, key: str, *, with_hint: bool) -> Finding:
+        hint = suggest(key, options_of(cls)) if with_hint else None
+        return error(Code.UNKNOWN_OPTION, key, f"is not {cls._noun}", hint)
+
+    @classmethod
+    def _clashes(cls, values: Mapping[str, Any]) -> list[Finding]:
+        """Keys that are set twice by different routes."""
+        return []
+
+    @classmethod
+    def _other_names(cls) -> tuple[str, ...]:
+        """What the table may be called besides the name of its field."""
+        return ()
+
+    def _remember(self, values: Mapping[str, Any]) -> None:
+        """Called with the values that were just set."""
+
+    def _copy(self: AnyTable) -> AnyTable:
+        # Built again from its values, which also catches a list or dict that was edited in place.
+        return build(type(self), given(self))
+
+    def _given_names(self) -> list[str]:
+        return [
+            name
+            for name, default in _defaults(type(self)).items()
+            if self.__dict__[name] is not None and (name in self.model_fields_set or self.__dict__[name] != default)
+        ]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            assign(self, {name: value})
+
+    def __delattr__(self, name: str) -> None:
+        setattr(self, name, None)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and self.__dict__ == other.__dict__
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter(given(self).items())
+
+
+@dataclass(frozen=True)
+class Section(Kind):
+    """A table inside another."""
+
+    table: type[Table]
+
+    def parse(self, value: Any) -> Table:
+        return build(self.table, value)
+
+
+@dataclass(frozen=True)
+class Named(Kind):
+    """A table whose keys are not ours, and so stay exact: tensor names, entry keys."""
+
+    item: Kind
+
+    def parse(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise refusal(f"must be a table, not {shown(value)}")
+        parsed: dict[str, Any] = {}
+        findings: list[Finding] = []
+        for parts, written in self.flatten(value):
+            name = ".".join(parts)
+            try:
+                if name in parsed:
+                    findings.append(duplicate(name))
+                if not name:
+                    raise refusal("has an empty name")
+                Text().parse(name)
+                parsed[name] = self.parse_item(name, written, with_hint=len(findings) < MOST_SUGGESTIONS)
+            except ConfigError as refused:
+                findings += under(name, refused.findings)
+        if findings:
+            raise ConfigError(findings)
+        return {name: item for name, item in parsed.items() if item is not None}
+
+    def parse_item(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        return None if value is None else self.item.parse(value)
+
+    def flatten(self, table: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+        """Undo the nesting that TOML makes of a name with dots and no quotes."""
+        for key, value in table.items():
+            nested = isinstance(value, Mapping) and bool(value)
+            if nested and isinstance(self.item, Section):
+                nested = all(isinstance(inner, Mapping) for inner in value.values())
+            if nested:
+                yield from self.flatten(value, (*prefix, str(key)))
+            else:
+                yield (*prefix, str(key)), value
+
+
+def duplicate(key: str) -> Finding:
+    return error(Code.DUPLICATE_KEY, key, "is set twice", "keep one of the two")
+
+
+@cache
+def options_of(table: type[Table]) -> dict[str, Option]:
+    """Every option that a table declares."""
+    options = {}
+    for name, field in table.model_fields.items():
+        kinds = [mark for mark in field.metadata if isinstance(mark, Kind)]
+        kind = kinds[-1] if kinds else Section(field.annotation)  # type: ignore[arg-type]
+        options[name] = Option(name, kind, field.description or "", tuple(field.metadata))
+    return options
+
+
+@cache
+def _spellings(table: type[Table]) -> dict[str, str]:
+    spellings = {}
+    for name, option in options_of(table).items():
+        others = option.kind.table._other_names() if isinstance(option.kind, Section) else ()
+        spellings.update(dict.fromkeys(map(fold, (name, *others)), name))
+    return spellings
+
+
+@cache
+def _defaults(table: type[Table]) -> dict[str, Any]:
+    return {name: field.get_default(call_default_factory=True) for name, field in table.model_fields.items()}
+
+
+def option_name(table: type[Table], key: str) -> str | None:
+    """The declared name that `key` is a spelling of."""
+    return _spellings(table).get(fold(key))
+
+
+def given(table: Table) -> dict[str, Any]:
+    """The values that were set, as against those left to onnxruntime."""
+    return {name: table.__dict__[name] for name in table._given_names()}
+
+
+def build(table: type[AnyTable], values: object) -> AnyTable:
+    """A new table from a mapping, or an independent copy of another table."""
+    try:
+        return table.model_validate(values)
+    except ValidationError as invalid:
+        raise ConfigError(_findings_in(invalid)) from None
+
+
+def assign(table: Table, changes: Mapping[str, Any]) -> None:
+    """Set all of `changes`, or raise and set none. None unsets an option."""
+    changes = {option_name(type(table), key) or key: value for key, value in changes.items()}
+    candidate = build(type(table), given(table) | changes)
+    for name in changes:
+        table.__dict__[name] = candidate.__dict__[name]
+        table.model_fields_set.discard(name)
+    table.model_fields_set.update(changes.keys() & candidate.model_fields_set)
+    table._remember(changes)
+
+
+def _findings_in(invalid: ValidationError) -> list[Finding]:
+    findings = []
+    for problem in invalid.errors(include_url=False, include_input=False):
+        key = ".".join(map(str, problem["loc"]))
+        cause = problem.get("ctx", {}).get("error")
+        if isinstance(cause, ConfigError):
+            findings += under(key, cause.findings)
+        elif problem["type"] == "missing":
+            findings.append(error(Code.MISSING_KEY, key, "is missing"))
+        else:
+            findings.append(error(Code.INVALID_VALUE, key, f"is not valid: {problem['msg']}"))
+    return findings

@@ -1,0 +1,175 @@
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import Bytes, Count, Flag, Needs, Pointer, RelativeTo, Since
+from epconfig.options.kinds import Choice, Joined, Location, Pattern, Role, Text, Whole
+from epconfig.options.provider import GPUProviderOptions
+from epconfig.options.shapes import BOUNDS, PROFILE_TEXT
+
+_TACTIC = Pattern(
+    r"(?i)[+-](CUBLAS|CUBLAS_?LT|CUDNN|EDGE_MASK_CONVOLUTIONS|JIT_CONVOLUTIONS)",
+    "+ or - followed by CUBLAS, CUBLAS_LT, CUDNN, EDGE_MASK_CONVOLUTIONS or JIT_CONVOLUTIONS",
+)
+_OP_TYPES = Joined(Pattern(r"[\w.:-]+", "a list of operator types, such as NonZero"))
+_PREVIEW_FEATURES = Joined(Choice(("ALIASED_PLUGIN_IO_10_03",)))
+
+_WITH_ENGINE_CACHE = Needs("trt_engine_cache_enable", "trt_dump_ep_context_model")
+_WITH_ANY_CACHE = Needs(*_WITH_ENGINE_CACHE.any_of, "trt_timing_cache_enable", "trt_int8_enable")
+_FROM_FILES = "keep the model in a file, and name its folder in trt_onnx_model_folder_path"
+
+
+class TensorRTProviderOptions(GPUProviderOptions):
+    """Options of the TensorRT provider. One that is left unset keeps onnxruntime's default."""
+
+    provider: ClassVar[str] = "TensorrtExecutionProvider"
+    _noun: ClassVar[str] = "a TensorRT option"
+    # Python's TensorRT parser refuses "1" and "0".
+    _spelling: ClassVar = {True: "true", False: "false"}
+    _profile_keys: ClassVar = tuple(f"trt_profile_{bound}_shapes" for bound in BOUNDS)
+    _unsettable: ClassVar = {
+        "has_user_compute_stream": "set user_compute_stream alone",
+        "trt_onnx_bytestream": _FROM_FILES,
+        "trt_onnx_bytestream_size": _FROM_FILES,
+        "trt_external_data_bytestream": _FROM_FILES,
+        "trt_external_data_bytestream_size": _FROM_FILES,
+        "trt_load_user_initializer": "remove it: only the C API takes this key",
+    }
+
+    trt_fp16_enable: Flag = None
+    """Let layers compute in float16. Faster, but results change and large values can overflow."""
+
+    trt_bf16_enable: Annotated[Flag, Since("1.23")] = None
+    """Let layers compute in bfloat16. A card older than Ampere turns it off with only a log line."""
+
+    trt_layer_norm_fp32_fallback: Annotated[Flag, Needs("trt_fp16_enable", "trt_bf16_enable")] = None
+    """Keep the Pow and Reduce steps of layer normalization in float32, where they cannot overflow."""
+
+    trt_int8_enable: Flag = None
+    """Let layers compute in int8. The model needs Q/DQ nodes, or else a calibration table."""
+
+    trt_int8_calibration_table_name: Annotated[
+        str | None,
+        Location(Role.READS),
+        RelativeTo("trt_engine_cache_path", "trt_ep_context_file_path"),
+        Needs("trt_int8_enable"),
+    ] = None
+    """The calibration table of a model with no Q/DQ nodes. It is looked for in trt_engine_cache_path."""
+
+    trt_int8_use_native_calibration_table: Annotated[Flag, Needs("trt_int8_enable")] = None
+    """That table was written by TensorRT, not by onnxruntime's calibration tool."""
+
+    trt_sparsity_enable: Flag = None
+    """Use sparse kernels for weights that were pruned to a pattern that they support."""
+
+    trt_max_workspace_size: Bytes = None
+    """Most scratch memory that a layer may use; kernels that need more are ruled out. 0, the default, is no cap."""
+
+    trt_builder_optimization_level: Annotated[int | None, Whole(0, 5)] = None
+    """How long the builder searches for faster kernels. 3 by default."""
+
+    trt_build_heuristics_enable: Flag = None
+    """Obsolete: TensorRT 8.6 and later only warn about it. Optimization level 2 has its old effect."""
+
+    trt_auxiliary_streams: Annotated[int | None, Whole(-1)] = None
+    """Extra streams for running layers side by side. 0 takes the least memory; -1, the default, lets TensorRT pick."""
+
+    trt_tactic_sources: Annotated[str | None, Joined(_TACTIC)] = None
+    """Kernel libraries to add (+CUDNN) or drop (-CUDNN). One that TensorRT uses by default cannot be dropped."""
+
+    trt_preview_features: Annotated[str | None, _PREVIEW_FEATURES, Since("1.22")] = None
+    """TensorRT preview features to turn on."""
+
+    trt_force_sequential_engine_build: Flag = None
+    """Ask for engines to be built one at a time. Recent releases only log it."""
+
+    trt_context_memory_sharing_enable: Flag = None
+    """Give the model's TensorRT subgraphs one block of working memory instead of one each."""
+
+    trt_cuda_graph_enable: Flag = None
+    """Record a run and replay it. Every node must be on TensorRT, and shapes and addresses must never change."""
+
+    trt_max_partition_iterations: Annotated[int | None, Whole(1)] = None
+    """Rounds allowed for finding the parts of the graph that TensorRT can take. 1000 by default."""
+
+    trt_min_subgraph_size: Annotated[int | None, Whole(1)] = None
+    """A part with fewer nodes than this goes to the next provider. 1 by default."""
+
+    trt_op_types_to_exclude: Annotated[str | None, _OP_TYPES, Since("1.21")] = None
+    """Operator types to leave to the next provider. Letter case matters."""
+
+    trt_profile_min_shapes: Annotated[str | None, PROFILE_TEXT] = None
+    """The smallest shape of each dynamic input, as `ids:1x1,mask:1x1`. `shapes` writes all three bounds for you."""
+
+    trt_profile_opt_shapes: Annotated[str | None, PROFILE_TEXT] = None
+    """The shape of each dynamic input that the engine is tuned for."""
+
+    trt_profile_max_shapes: Annotated[str | None, PROFILE_TEXT] = None
+    """The largest shape of each dynamic input."""
+
+    trt_engine_cache_enable: Flag = None
+    """Keep built engines for the next start. New weights under the same names still get the old engine."""
+
+    trt_engine_cache_path: Annotated[
+        str | None,
+        Location(Role.FILLS_FOLDER),
+        RelativeTo("trt_ep_context_file_path", when="trt_dump_ep_context_model"),
+        _WITH_ANY_CACHE,
+    ] = None
+    """The folder for engines and the calibration table. The working directory by default."""
+
+    trt_engine_cache_prefix: Annotated[str | None, Text(), _WITH_ANY_CACHE] = None
+    """Start engine file names with this, instead of a generated name."""
+
+    trt_engine_hw_compatible: Annotated[Flag, _WITH_ENGINE_CACHE] = None
+    """Build one engine that runs on any card from Ampere on, for a little speed."""
+
+    trt_engine_decryption_enable: Flag = None
+    """Read and write cached engines through the encryption library."""
+
+    trt_engine_decryption_lib_path: Annotated[
+        str | None, Location(Role.READS), Needs("trt_engine_decryption_enable")
+    ] = None
+    """That library. It must export `decrypt`; no engine is saved unless it exports `encrypt` too."""
+
+    trt_weight_stripped_engine_enable: Flag = None
+    """Cache engines without their weights, and fill them in from the ONNX model at each start."""
+
+    trt_onnx_model_folder_path: Annotated[str | None, Location(Role.READS_FOLDER)] = None
+    """Where to find that ONNX model, if it is not beside the one being loaded."""
+
+    trt_timing_cache_enable: Flag = None
+    """Keep kernel timings, which shortens later builds of any model on the same kind of card."""
+
+    trt_timing_cache_path: Annotated[str | None, Location(Role.FILLS_FOLDER), Needs("trt_timing_cache_enable")] = None
+    """The folder for those timings. trt_engine_cache_path by default."""
+
+    trt_force_timing_cache: Annotated[Flag, Needs("trt_timing_cache_enable")] = None
+    """Use those timings even if another kind of card took them."""
+
+    trt_dump_ep_context_model: Flag = None
+    """Write a context model: an ONNX file that stands for the built engine, and loads with no build."""
+
+    trt_ep_context_file_path: Annotated[
+        str | None, Location(Role.WRITES_FILE_OR_FOLDER, when="trt_dump_ep_context_model")
+    ] = None
+    """The context model's file or, if the path has no extension, its folder."""
+
+    trt_ep_context_embed_mode: Annotated[int | None, Whole(0, 1), Needs("trt_dump_ep_context_model")] = None
+    """1 puts the engine inside the context model; 0, the default, points to the cached file."""
+
+    trt_dla_enable: Annotated[Flag, Needs("trt_fp16_enable", "trt_int8_enable")] = None
+    """Run the layers that it can take on a Jetson's deep learning accelerator."""
+
+    trt_dla_core: Annotated[Count, Needs("trt_dla_enable")] = None
+    """Which of those accelerators to use."""
+
+    trt_extra_plugin_lib_paths: Annotated[str | None, Joined(Location(Role.READS), ";")] = None
+    """TensorRT plugin libraries. A process loads only the first list that it is given."""
+
+    trt_detailed_build_log: Flag = None
+    """Log each step of an engine build, with its duration."""
+
+    trt_dump_subgraphs: Flag = None
+    """Write each part that TensorRT takes into the working directory, as an ONNX file."""
+
+    user_compute_stream: Pointer = None
+    """Address of a cudaStream_t to run on, which must outlive the session. CUDA's options need it too."""

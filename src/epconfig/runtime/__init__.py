@@ -1,0 +1,1 @@
+"""From a checked setup to a live onnxruntime session."""

@@ -1,0 +1,112 @@
+"""What the factory does once onnxruntime is needed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from epconfig.checks.files import absent_inputs, overwrites
+from epconfig.checks.model import check_model, inspect
+from epconfig.checks.releases import check_releases
+from epconfig.config.setup import Setup
+from epconfig.errors import Code, Finding, ProviderUnavailableError, error, warning
+from epconfig.model.data import ModelData
+from epconfig.model.inspection import Inspection
+from epconfig.options.entries import SAVED_DATA_FILE
+from epconfig.options.releases import releases_in
+from epconfig.runtime.availability import NOT_LOADED, obstacle_in
+from epconfig.runtime.failures import explain
+from epconfig.runtime.fallback import Selection
+from epconfig.runtime.installed import RELEASE, VERSION
+from epconfig.runtime.native import session_arguments
+from epconfig.runtime.outputs import guarded_outputs, make_folders
+from epconfig.runtime.readback import confirm
+from epconfig.runtime.report import SessionReport
+from epconfig.runtime.session import Session
+
+
+class _Skipped(Exception):
+    """The attempt showed that a provider cannot load, and it has been skipped."""
+
+
+def create(setup: Setup, model: ModelData) -> Session:
+    inspection = inspect(setup, model)
+    inspection.check_data_folder()
+    setup.provenance.enforce([*_check_here(setup), *overwrites(setup, model.path, inspection)])
+    selection = Selection(setup)
+    for provider in setup.providers:
+        selection.try_provider(provider)
+    active = selection.active
+    setup.provenance.enforce([*absent_inputs(active, model.path, "error"), *check_model(active, inspection)])
+    while True:
+        arguments = session_arguments(selection.active, inspection)
+        try:
+            with guarded_outputs(selection.active, model.path, arguments["sess_options"]):
+                return _attempt(selection, inspection, arguments)
+        except _Skipped:
+            continue
+
+
+def _attempt(selection: Selection, inspection: Inspection, arguments: dict[str, Any]) -> Session:
+    setup, model = selection.active, inspection.model
+    try:
+        session = Session(model.path or model.content, **arguments)
+    except Exception as failure:
+        if unloadable := obstacle_in(failure, setup.providers):
+            selection.skip(*unloadable)
+            raise _Skipped from failure
+        raise explain(failure, setup, inspection) from failure
+    for provider in setup.providers:
+        if provider.provider not in session.get_providers():
+            selection.skip(provider, NOT_LOADED)
+    if setup.session.optimized_model_filepath:  # It holds the staging path, which is about to go.
+        session.get_session_options().optimized_model_filepath = setup.session.optimized_model_filepath
+    session.report = confirm(session, selection)
+    return session
+
+
+def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any]:
+    inspection = inspect(setup, model) if model else None
+    model_path = model.path if model else setup.model
+    findings = [*_check_here(setup), *overwrites(setup, model_path, inspection)]
+    setup.provenance.enforce(findings + ([] if model_path or model else list(_may_overwrite(setup))))
+    # The folder may be for a provider that will not load, so failing to make it is no error yet.
+    unmade = make_folders(setup.places(model_path), ExitStack())
+    setup.provenance.enforce(replace(found, severity="warning") for found in unmade)
+    return session_arguments(setup, inspection)
+
+
+def verify(setup: Setup, session: Any) -> SessionReport:
+    setup.provenance.enforce(_check_here(setup))
+    selection = Selection(setup)
+    for provider in setup.providers:
+        if provider.provider in session.get_providers():
+            continue
+        availability = selection.try_provider(provider)
+        if availability.devices:
+            raise ProviderUnavailableError(
+                f"{provider.provider} can load here, but the session does not have it: either it was not passed on, "
+                "or onnxruntime met an error and retried without it. create() would name that error."
+            )
+        if not availability.obstacle:
+            selection.skip(provider, NOT_LOADED)
+    report = confirm(session, selection)
+    session.disable_fallback()
+    return report
+
+
+def _check_here(setup: Setup) -> Iterator[Finding]:
+    yield from check_releases(setup, [RELEASE], unlisted=False)
+    if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):
+        yield warning(Code.UNSUPPORTED_RELEASE, "onnxruntime", f"is {setup.onnxruntime}, but {VERSION} is installed")
+    if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL", "") not in ("", "0"):
+        predicate = "ORT_LOAD_CONFIG_FROM_MODEL is set, which makes onnxruntime discard every session setting"
+        yield error(Code.CONFLICTING_OPTIONS, "", predicate, "unset that variable")
+
+
+def _may_overwrite(setup: Setup) -> Iterator[Finding]:
+    for place in setup.places(None):
+        if place.key.endswith(("optimized_model_filepath", SAVED_DATA_FILE)) and os.path.exists(place.path):
+            predicate = f"would overwrite {place.path}, which may be the model that is about to be loaded"
+            yield error(Code.OVERWRITES_MODEL, place.key, predicate, "name the model: to_kwargs(model)")

@@ -1,0 +1,62 @@
+"""onnxruntime's exceptions, as ours."""
+
+import re
+
+from epconfig.config.setup import Setup
+from epconfig.errors import Code, EpconfigError, Finding, ModelError, error
+from epconfig.model.data import damaged
+from epconfig.model.inspection import Inspection
+from epconfig.options.session import native_entries
+from epconfig.runtime.installed import VERSION
+
+_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+_CPP_SIGNATURE = r"[^()\n]{0,300}::[^()\s]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?"
+_CPP_PLACE = rf"\S+\.(?:cc|h|cpp):\d+ (?:{_CPP_SIGNATURE}|\S+) "
+_CUDA_DETAILS = r" ; GPU=.*"
+
+# Messages that are about one setting, but do not name it.
+_PHRASES = {
+    "per session threadpools": "session.use_per_session_threads",
+    "Memory efficient topological order": "session.execution_order",
+    "contains compiled nodes": "session.optimized_model_filepath",
+}
+
+
+def cause_of(failure: Exception) -> str:
+    """onnxruntime's message, without the C++ names and paths that bury it."""
+    return " ".join(re.sub(f"{_STATUS}|{_CPP_PLACE}|{_CUDA_DETAILS}", "", str(failure)).split())
+
+
+def refused(key: str, failure: Exception) -> Finding:
+    subject = "was" if key else "a setting was"
+    return error(Code.REFUSED_BY_RUNTIME, key, f"{subject} refused by onnxruntime {VERSION}: {cause_of(failure)}")
+
+
+def explain(failure: Exception, setup: Setup, inspection: Inspection) -> EpconfigError:
+    """Why a session could not be created."""
+    # Setting up providers and thread pools throws these. Work on the model raises onnxruntime's own classes.
+    is_from_options = isinstance(failure, RuntimeError | ValueError | IndexError)
+    key = _key_named_in(str(failure), setup)
+    if key is None and not is_from_options:
+        try:
+            inspection.check_whole()
+        except ModelError as cause:
+            return cause
+        if re.search("Protobuf parsing failed|ORT model verification failed", str(failure), re.IGNORECASE):
+            return damaged(inspection.model)
+        return ModelError(f"onnxruntime {VERSION} cannot load {inspection.model}: {cause_of(failure)}")
+    return setup.provenance.failure(refused(key or "", failure))
+
+
+def _key_named_in(message: str, setup: Setup) -> str | None:
+    for name in native_entries(setup.session):
+        if re.search(rf"(?<![\w./]){re.escape(name)}(?![\w/])", message) and "." in name:
+            return setup.entry_key(name)
+    for provider in setup.providers:
+        for name in setup.native_options(provider):
+            if re.search(rf"(option:? \"?|key '){re.escape(name)}(?!\w)", message):
+                return setup.option_key(provider, name)
+    for phrase, key in _PHRASES.items():
+        if phrase in message:
+            return key
+    return None

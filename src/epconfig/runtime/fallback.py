@@ -1,0 +1,50 @@
+"""The fallback rule: a provider that cannot load is skipped only if another follows it and it is not required."""
+
+from dataclasses import replace
+
+from epconfig.config.provenance import log
+from epconfig.config.setup import Setup
+from epconfig.errors import Code, ProviderUnavailableError, error
+from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
+from epconfig.runtime.availability import Availability, probe
+from epconfig.runtime.report import SkippedProvider
+
+
+class Selection:
+    """The listed providers, less those found to be unloadable so far."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.listed = setup
+        self.active = replace(setup, unlisted=())
+        self.skipped: list[SkippedProvider] = []
+
+    def try_provider(self, provider: StringConfigProviderOptions) -> Availability:
+        """Skip the provider if it cannot load. Raise if it can, but not on its device."""
+        availability = probe(provider)
+        if availability.obstacle:
+            self.skip(provider, availability.obstacle)
+        elif isinstance(provider, GPUProviderOptions) and 0 < (availability.devices or 0) <= provider.device_id:
+            key = self.listed.option_key(provider, "device_id")
+            predicate = f"is {provider.device_id}, but CUDA sees only {availability.devices} GPU(s), counted from 0"
+            hint = "ids count only the GPUs in CUDA_VISIBLE_DEVICES"
+            raise self.listed.provenance.failure(error(Code.NO_SUCH_DEVICE, key, predicate, hint))
+        return availability
+
+    def skip(self, provider: StringConfigProviderOptions, reason: str) -> None:
+        name = short_name(provider)
+        is_last = provider is self.listed.providers[-1]
+        if is_last or name in self.listed.require:
+            why = "no provider is listed after it" if is_last else "it is in require"
+            steps = [f"take {name} out of require"] * (name in self.listed.require) + ["list cpu after it"] * is_last
+            earlier = "".join(f" {skipped.provider} was skipped: {skipped.reason}." for skipped in self.skipped)
+            raise ProviderUnavailableError(
+                f"{provider.provider} cannot load: {reason}. It may not be skipped, as {why}; "
+                f"to run without it, {' and '.join(steps)}.{earlier}"
+            )
+        self.skipped.append(SkippedProvider(provider.provider, reason))
+        kept = tuple(other for other in self.active.providers if other is not provider)
+        self.active = replace(self.active, providers=kept)
+
+    def log_skipped(self) -> None:
+        for skipped in self.skipped:
+            log.warning("skipped %s: %s", skipped.provider, skipped.reason)

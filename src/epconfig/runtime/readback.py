@@ -1,0 +1,84 @@
+"""Reading a live session back, to see that it got what was sent."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from epconfig.config.setup import Setup
+from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.options.cpu import CPUProviderOptions
+from epconfig.options.kinds import Boolean, Size, shown
+from epconfig.options.session import native_entries
+from epconfig.runtime.fallback import Selection
+from epconfig.runtime.native import native_attributes
+from epconfig.runtime.report import SessionReport
+
+
+def confirm(session: Any, selection: Selection) -> SessionReport:
+    """Raise if the session differs from the setup. Providers that it lacks must have been skipped already."""
+    setup = selection.active
+    setup.provenance.enforce(
+        [*_other_providers(session, setup), *_other_options(session, setup), *_other_settings(session, setup)]
+    )
+    selection.log_skipped()
+    reported = session.get_provider_options()
+    return SessionReport(
+        providers=list(session.get_providers()),
+        skipped=list(selection.skipped),
+        options={name: dict(sorted(reported.get(name, {}).items())) for name in session.get_providers()},
+        placement=_placement(session),
+    )
+
+
+def _other_providers(session: Any, setup: Setup) -> Iterator[Finding]:
+    expected = list(dict.fromkeys([*(provider.provider for provider in setup.providers), CPUProviderOptions.provider]))
+    if (actual := list(session.get_providers())) != expected:
+        predicate = f"should give {', '.join(expected)}, but the session has {', '.join(actual)}"
+        yield error(Code.NOT_APPLIED, "providers", predicate)
+
+
+def _other_options(session: Any, setup: Setup) -> Iterator[Finding]:
+    reported = session.get_provider_options()
+    for provider in setup.providers:
+        live = reported.get(provider.provider, {})
+        for name, sent in setup.native_options(provider).items():
+            if name in live and _meaning(sent) != _meaning(live[name]):
+                yield _difference(setup.option_key(provider, name), sent, live[name])
+
+
+def _other_settings(session: Any, setup: Setup) -> Iterator[Finding]:
+    live = session.get_session_options()
+    for name, sent in native_attributes(setup.session):
+        if getattr(live, name) != sent:
+            yield _difference(f"session.{name}", *(getattr(v, "name", v) for v in (sent, getattr(live, name))))
+    for name, sent in native_entries(setup.session).items():
+        entry = None
+        with suppress(RuntimeError):  # It raises for an entry that is not set.
+            entry = live.get_session_config_entry(name)
+        if entry != sent:
+            yield _difference(setup.entry_key(name), sent, entry)
+
+
+def _difference(key: str, sent: object, reported: object) -> Finding:
+    return error(Code.NOT_APPLIED, key, f"is {shown(sent)}, but the session has {shown(reported)}")
+
+
+def _meaning(text: str) -> object:
+    """TensorRT takes "true" and reports "1". It takes "4GB" too, and reports "4"."""
+    for kind in (Boolean(), Size()):
+        with suppress(ConfigError):
+            return kind.parse(text)
+    return text
+
+
+def _placement(session: Any) -> dict[str, int] | None:
+    try:
+        subgraphs = session.get_provider_graph_assignment_info()
+    except Exception:  # A release before 1.24, or a session that did not record it.
+        return None
+    nodes: Counter[str] = Counter()
+    for subgraph in subgraphs:
+        nodes[subgraph.ep_name] += len(subgraph.get_nodes())
+    # Nothing is recorded for a .ort model.
+    return {name: nodes[name] for name in session.get_providers()} if nodes else None

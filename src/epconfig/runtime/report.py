@@ -1,0 +1,22 @@
+"""What a session really got."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SkippedProvider:
+    provider: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SessionReport:
+    """The state of a session when it was created or verified."""
+
+    providers: list[str]
+    """Full names, best first. onnxruntime always adds the CPU, for nodes that no other provider takes."""
+    skipped: list[SkippedProvider]
+    options: dict[str, dict[str, str]]
+    """Each provider's options as onnxruntime reports them, its defaults included."""
+    placement: dict[str, int] | None
+    """How many nodes each provider took. None where onnxruntime does not say."""
