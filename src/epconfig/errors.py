@@ -13,6 +13,7 @@ class Code(Enum):
 
     UNREADABLE_FILE = "unreadable-file"
     SYNTAX_ERROR = "syntax-error"
+    UNSUPPORTED_YAML = "unsupported-yaml"
     LIMIT_EXCEEDED = "limit-exceeded"
     DUPLICATE_KEY = "duplicate-key"
     EXTENDS_CYCLE = "extends-cycle"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import options, providers, session, shapes
+from epconfig.checks import options, providers, session, shapes, unused
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 
@@ -13,13 +13,16 @@ _RULES = (
     providers.same_device,
     options.needs_are_met,
     options.open_families,
+    options.cpu_takes_none,
     options.memory_limit_is_plausible,
+    options.cache_beside_context_model,
     options.user_stream,
     session.cpu_fallback,
     session.inter_op_threads,
     session.affinities,
     shapes.table,
     shapes.strings,
+    unused.unused_shapes,
 )
 
 

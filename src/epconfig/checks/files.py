@@ -15,12 +15,9 @@ from epconfig.options.kinds import Role
 def absent_inputs(setup: Setup, model_path: str | None, severity: Severity) -> Iterator[Finding]:
     for place in setup.places(model_path):
         if place.role in (Role.READS, Role.READS_FOLDER) and not os.path.exists(place.path):
-            yield absent(place.key, place.path, severity)
-
-
-def absent(key: str, path: str, severity: Severity) -> Finding:
-    hint = "it must be there when the session is created"
-    return replace(error(Code.MISSING_FILE, key, f"names {path}, which does not exist here", hint), severity=severity)
+            predicate = f"names {place.path}, which does not exist here"
+            found = error(Code.MISSING_FILE, place.key, predicate, "it must be there when the session is created")
+            yield replace(found, severity=severity)
 
 
 def written_files(setup: Setup, model_path: str | None, inspection: Inspection | None) -> list[Place]:

@@ -1,6 +1,7 @@
 """Options that do nothing, or not what was meant, as they are set."""
 
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 
 from epconfig.config.setup import Setup
 from epconfig.errors import Code, Finding, error, warning
@@ -30,12 +31,26 @@ def open_families(setup: Setup) -> Iterator[Finding]:
             yield warning(Code.UNKNOWN_OPTION, f"session.entries.{name}", predicate, "move it to session.unchecked")
 
 
+def cpu_takes_none(setup: Setup) -> Iterator[Finding]:
+    for name in setup.tables["cpu"].options if "cpu" in setup.tables else ():
+        yield warning(Code.IGNORED_OPTION, f"cpu.unchecked.{name}", "does nothing: the CPU provider reads no options")
+
+
 def memory_limit_is_plausible(setup: Setup) -> Iterator[Finding]:
     cuda = setup.tables.get("cuda")
     limit = cuda.gpu_mem_limit if isinstance(cuda, CUDAProviderOptions) else None
     if limit is not None and limit < _SMALLEST_USEFUL_LIMIT:
         hint = f'add a unit, as in "{limit}{"GiB" if limit < 256 else "MiB"}"' if limit else "remove it for no limit"
         yield warning(Code.SUSPICIOUS_VALUE, "cuda.gpu_mem_limit", f"is {limit} bytes, too few for a model", hint)
+
+
+def cache_beside_context_model(setup: Setup) -> Iterator[Finding]:
+    for setting in setup.settings(unlisted=True):
+        if setting.option.name == "trt_engine_cache_path" and setting.relative_to:
+            path = PureWindowsPath(str(setting.value))  # It understands both kinds of slash.
+            if path.anchor or ".." in path.parts:
+                predicate = "must lie inside the context model's folder, or that model is refused when it is loaded"
+                yield error(Code.CONFLICTING_OPTIONS, setting.key, predicate, "use a relative path with no '..'")
 
 
 def user_stream(setup: Setup) -> Iterator[Finding]:

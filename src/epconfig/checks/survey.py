@@ -33,7 +33,7 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None) -> 
         is_folder = os.path.isdir(name)
         for file in files_under(name) if is_folder else [name]:
             try:
-                if is_folder and not is_ours(read(file)):
+                if is_folder and not is_ours(file, read):
                     foreign.add(os.path.realpath(file))
                 else:
                     stacks.setdefault(os.path.realpath(file), read_stack(file, read))

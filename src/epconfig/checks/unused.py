@@ -18,5 +18,15 @@ def unused_tables(setup: Setup, stack: Stack) -> Iterator[Finding]:
         users = [key] if key in PROVIDERS else [name for name, table in setup.tables.items() if profile_keys(table)]
         is_filled = any(other.startswith(f"{key}.") for other in setup.provenance.origins)
         if origin and origin.source not in inherited and listed.isdisjoint(users) and is_filled:
-            predicate = f"has no effect: providers never lists {users[0]}"
-            yield warning(Code.IGNORED_OPTION, key, predicate, "list it, or remove the table")
+            yield _unused(key, users[0])
+
+
+def unused_shapes(setup: Setup) -> Iterator[Finding]:
+    """For a setup built in code, which has no other environment."""
+    if setup.shapes and not setup.provenance.origins and not any(map(profile_keys, setup.providers)):
+        yield _unused("shapes", "tensorrt")
+
+
+def _unused(key: str, provider: str) -> Finding:
+    predicate = f"has no effect: providers never lists {provider}"
+    return warning(Code.IGNORED_OPTION, key, predicate, "list it, or remove the table")

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from epconfig.checks import check_setup
-from epconfig.checks.files import absent, absent_inputs, overwrites
+from epconfig.checks.files import absent_inputs, overwrites
 from epconfig.checks.model import check_model, inspect
 from epconfig.checks.releases import check_releases
 from epconfig.checks.unused import unused_tables
 from epconfig.config.resolve import Resolved, resolve
 from epconfig.config.setup import Setup
 from epconfig.config.stack import Layer, Stack
-from epconfig.errors import Code, Finding, ModelError, error
-from epconfig.model.data import ModelData
+from epconfig.errors import Code, Finding, ModelError
+from epconfig.model.data import ModelData, NotFetchedError
 from epconfig.model.inspection import Inspection
 from epconfig.options.releases import releases_in
 
@@ -66,22 +66,20 @@ class Validator:
     def _check_files(self, setup: Setup) -> Iterator[Finding]:
         path = os.path.abspath(self.model) if self.model else setup.model
         yield from absent_inputs(setup, path, "warning")
-        if path is None or not os.path.exists(path):
-            yield from overwrites(setup, path, None)
-            if path:
-                yield absent("model", path, "warning")
-            return
+        inspection = None
         try:
-            inspection = inspect(setup, ModelData.from_file(path))
-            inspection = self._inspections.setdefault((path, inspection.data_folder), inspection)
-            yield from overwrites(setup, path, inspection)
-            yield from check_model(setup, inspection)
-            if missing := [file for file in inspection.data_files if not os.path.exists(file)]:
-                yield absent("model", f"a model whose external data is in {missing[0]}", "warning")
-            else:
+            if path:
+                candidate = inspect(setup, ModelData.from_file(path))
+                inspection = self._inspections.setdefault((path, candidate.data_folder), candidate)
+                yield from check_model(setup, inspection)
                 inspection.check_whole()
+        except NotFetchedError as failure:
+            hint = "what depends on it was not checked, and a session cannot be created without it"
+            yield Finding("warning", Code.MISSING_FILE.value, "model", str(failure), hint)
         except ModelError as failure:
-            yield replace(error(Code.INVALID_MODEL, "", str(failure)), key="model")
+            inspection = None
+            yield Finding("error", Code.INVALID_MODEL.value, "model", str(failure))
+        yield from overwrites(setup, path, inspection)
 
 
 def _lacks_providers(finding: Finding) -> bool:

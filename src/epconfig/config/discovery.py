@@ -1,11 +1,13 @@
 """Finding the configs in a folder."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 
-from epconfig.config.files import SUFFIXES
+from epconfig.config.files import SUFFIXES, read_text
 from epconfig.config.schema import PROVIDERS
 from epconfig.config.source import Source
+from epconfig.errors import Code, ConfigError
 from epconfig.options.names import fold, suggest
 
 
@@ -24,13 +26,23 @@ def files_under(folder: str) -> Iterator[str]:
                 yield os.path.normpath(os.path.join(parent, name))
 
 
-def is_ours(source: Source) -> bool:
-    """False only for a file with no trace of a config. One with a misspelt `providers` must still be checked."""
+def is_ours(path: str, read: Callable[[str], Source]) -> bool:
+    """False only for a valid file with no trace of a config. One with a misspelt `providers` must still be checked."""
+    try:
+        source = read(path)
+    except ConfigError as refused:
+        if refused.findings[0].code != Code.UNSUPPORTED_YAML.value:
+            return True
+        return any(map(_resembles_providers, re.findall(r"(?m)^[\"']?([\w-]+)", read_text(path))))
     keys = {fold(key): value for key, value in source.data.items()}
     envs = keys["env"].values() if isinstance(keys.get("env"), dict) else ()
     tables = [keys, *(env for env in envs if isinstance(env, dict))]
     return (
         str(keys.get("extends")).lower().endswith(SUFFIXES)
         or any(isinstance(keys.get(name), dict) for name in PROVIDERS)
-        or any(suggest(key, ["providers"], cutoff=0.8) for table in tables for key in table)
+        or any(_resembles_providers(key) for table in tables for key in table)
     )
+
+
+def _resembles_providers(key: str) -> bool:
+    return suggest(key, ["providers"], cutoff=0.8) is not None

@@ -1,23 +1,36 @@
 """From a path to the values in that file."""
 
+import io
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from epconfig.config import limits
 from epconfig.config.source import Source
-from epconfig.errors import Code, ConfigError, error
+from epconfig.errors import Code, ConfigError, Finding, error
 from epconfig.options.names import either
 
 SUFFIXES = (".toml", ".yaml", ".yml")
 
+# Things that break the syntax and are hard to see. A parser often notices them only on a later line.
+_STRAYS = {
+    "\x00": "has a NUL byte: save the file as UTF-8",
+    "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]": "has a no-break or invisible space: type it again as a plain one",
+    "[\u2018\u2019\u201c\u201d]": "has curly quotes: use straight ones",
+    "^```": "is a Markdown fence: remove it",
+    "^<{7}": "starts a merge conflict",
+}
+
 
 def read_file(path: str) -> Source:
+    text = ""
     try:
-        source = _parse(path, read_text(path))
+        text = read_text(path)
+        source = _parse(path, text)
         limits.enforce(source.data)
     except ConfigError as refused:
-        raise ConfigError(replace(found, file=path, line=found.line or 1) for found in refused.findings) from None
+        raise ConfigError(_placed(found, path, text) for found in refused.findings) from None
     return source
 
 
@@ -30,7 +43,7 @@ def read_text(path: str) -> str:
     if len(content) > limits.MOST_BYTES:
         raise limits.too_large()
     try:
-        return content.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as failure:
         line = content.count(b"\n", 0, failure.start) + 1
         raise _unreadable("is not UTF-8 text", "save it as UTF-8", line) from None
@@ -49,6 +62,18 @@ def _parse(path: str, text: str) -> Source:
     from epconfig.config.yaml import read_yaml
 
     return read_yaml(path, folder, text)
+
+
+def _placed(finding: Finding, path: str, text: str) -> Finding:
+    finding = replace(finding, file=path, line=finding.line or 1)
+    if Code(finding.code) in (Code.SYNTAX_ERROR, Code.UNSUPPORTED_YAML) and finding.line:
+        lines = text.split("\n")
+        for number in range(min(finding.line, len(lines)), 0, -1):
+            for pattern, predicate in _STRAYS.items():
+                is_at_fault = number == finding.line or not finding.hint
+                if is_at_fault and re.search(pattern, lines[number - 1].partition("#")[0]):
+                    return replace(finding, hint=f"line {number} {predicate}")
+    return finding
 
 
 def _unreadable(predicate: str, hint: str | None = None, line: int | None = None) -> ConfigError:

@@ -47,8 +47,7 @@ def _read(text: str) -> Any:
     from epconfig.config.yaml import parse_yaml, plain_scalar
 
     if not text.startswith(("[", "{", '"', "'")):
-        # An empty value is usually a shell variable that was not set, so it must not unset an option.
-        return plain_scalar(text) if text else text
+        return plain_scalar(text)
     value, duplicates = parse_yaml(text)
     if duplicates:
         raise ConfigError(duplicates)

@@ -7,6 +7,9 @@ from epconfig.errors import Finding
 
 KeyPath = tuple[str, ...]
 
+BLANK = (None, "")
+"""What stands under a YAML heading that has nothing under it, or null."""
+
 
 @dataclass(eq=False)
 class Source:

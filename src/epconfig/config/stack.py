@@ -10,7 +10,7 @@ from typing import Any
 from epconfig.config import limits
 from epconfig.config.files import read_file
 from epconfig.config.schema import FormatVersion, SessionConfig
-from epconfig.config.source import Origin, Source
+from epconfig.config.source import BLANK, Origin, Source
 from epconfig.config.tree import Node, TreeReader
 from epconfig.errors import Code, ConfigError, Finding, error, under
 from epconfig.options.kinds import Kind, Location, Role, shown
@@ -115,6 +115,7 @@ def _file_keys(source: Source) -> tuple[dict[str, tuple[Any, Origin]], list[Find
 
 
 def _add_envs(stack: Stack, envs: Any, origin: Origin) -> list[Finding]:
+    envs = {} if envs in BLANK else envs
     if not isinstance(envs, dict):
         hint = "an environment is chosen with --env or EPCONFIG_ENV"
         return [origin.stamp(error(Code.INVALID_VALUE, "env", f"must be a table, not {shown(envs)}", hint))]
@@ -123,7 +124,7 @@ def _add_envs(stack: Stack, envs: Any, origin: Origin) -> list[Finding]:
         place = origin.child(name)
         if fold(name) in seen:
             findings.append(place.stamp(duplicate(f"env.{name}")))
-        elif not isinstance(values, dict | None):
+        elif values not in BLANK and not isinstance(values, dict):
             hint = "put settings under a name, as in [env.dev]"
             found = error(Code.INVALID_VALUE, f"env.{name}", f"must be a table, not {shown(values)}", hint)
             findings.append(place.stamp(found))

@@ -64,14 +64,12 @@ def _explain(invalid: tomli.TOMLDecodeError) -> Finding:
         # tomli does not name the key. It stops just after it, before the bracket if it is a header.
         path, line = _first_repeat(invalid.doc[: invalid.pos] + "]")
         return replace(duplicate(".".join(path)), line=line)
-    line_text = invalid.doc.split("\n")[invalid.lineno - 1]
+    line_text = invalid.doc.split("\n")[invalid.lineno - 1][:500]
     hint = None
     if re.search(r'"[^"]*\\', line_text):
         hint = BACKSLASH_HINT
     elif re.search(r"=\s*[+-]?0[0-9]", line_text):
         hint = "a number cannot start with a zero"
-    elif re.search("[\u201c\u201d\u2018\u2019]", line_text):
-        hint = "the line has curly quotes: use straight ones"
     elif re.search(r"=\s*\[?\s*[^\s\"'\[{]*[A-Za-z/<>]", line_text):
         hint = 'text and sizes need quotes in TOML, as in "4GiB"; booleans are true and false'
     found = error(Code.SYNTAX_ERROR, "", f"not valid TOML: {invalid.msg}, at column {invalid.colno}", hint)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from epconfig.config.source import KeyPath, Origin
+from epconfig.config.source import BLANK, KeyPath, Origin
 from epconfig.errors import Finding
 from epconfig.options.kinds import Kind
 from epconfig.options.table import Named, Section, duplicate, option_name, options_of
@@ -24,15 +24,23 @@ class TreeReader:
 
     def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
         # A YAML heading with nothing under it is an empty table, not an order to drop the layers below.
-        if not isinstance(kind, Section | Named) or not isinstance(value, Mapping | None):
+        if not isinstance(kind, Section | Named) or not (isinstance(value, Mapping) or value in BLANK):
             return Node(origin, value)
         children: dict[str, Node] = {}
         for name, inner_kind, written, inner in _entries(kind, value or {}):
-            if name in children:
-                self.findings.append(origin.child(*written).stamp(duplicate(".".join((*key, name)))))
-            else:
-                children[name] = self.read(inner_kind, inner, origin.child(*written), (*key, name))
+            self._add(children, (*key, name), self.read(inner_kind, inner, origin.child(*written), (*key, name)))
         return Node(origin, children=children)
+
+    def _add(self, table: dict[str, Node], key: KeyPath, node: Node) -> None:
+        """Two spellings of a table's name, such as [SESSION] and [session.entries], are one table."""
+        first = table.setdefault(key[-1], node)
+        if first is node:
+            return
+        if first.children is None or node.children is None:
+            self.findings.append(node.origin.stamp(duplicate(".".join(key))))
+        else:
+            for name, child in node.children.items():
+                self._add(first.children, (*key, name), child)
 
 
 def _entries(kind: Section | Named, table: Mapping[str, Any]) -> Iterator[tuple[str, Kind | None, KeyPath, Any]]:

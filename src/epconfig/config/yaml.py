@@ -11,12 +11,12 @@ from typing import Any
 import yaml
 
 from epconfig.config import limits
-from epconfig.config.source import KeyPath, Source
+from epconfig.config.source import BLANK, KeyPath, Source
 from epconfig.errors import Code, ConfigError, Finding, error
 from epconfig.options.kinds import BACKSLASH_HINT, shown
 from epconfig.options.table import duplicate
 
-_PLAIN_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_PLAIN_WORDS = {"true": True, "false": False, "null": None, "~": None}
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 
 
@@ -37,9 +37,9 @@ class YamlSource(Source):
 
 def read_yaml(name: str, folder: str, text: str) -> Source:
     data, findings = parse_yaml(text)
-    if not isinstance(data, dict | None):
+    if data not in BLANK and not isinstance(data, dict):
         predicate = f"the file must hold keys and values, not {shown(data)}"
-        raise ConfigError([error(Code.SYNTAX_ERROR, "", predicate, "each line needs the form `key: value`")])
+        raise ConfigError([error(Code.UNSUPPORTED_YAML, "", predicate, "each line needs the form `key: value`")])
     return YamlSource(name, folder, data or {}, [replace(found, file=name) for found in findings])
 
 
@@ -54,7 +54,7 @@ def parse_yaml(text: str) -> tuple[Any, list[Finding]]:
     document = None
     try:
         for event in events:
-            if isinstance(event, yaml.NodeEvent) and (value := builder.value(event, ())) is not None:
+            if isinstance(event, yaml.NodeEvent) and (value := builder.value(event, ())) not in BLANK:
                 if document is not None:
                     raise _refusal(event, "a second document starts here", "keep one config in a file")
                 document = value
@@ -146,7 +146,7 @@ def _line(event: Any) -> int:
 
 
 def _refusal(event: Any, predicate: str, hint: str | None = None) -> ConfigError:
-    return ConfigError([replace(error(Code.SYNTAX_ERROR, "", predicate, hint), line=_line(event))])
+    return ConfigError([replace(error(Code.UNSUPPORTED_YAML, "", predicate, hint), line=_line(event))])
 
 
 def _explain(invalid: yaml.MarkedYAMLError) -> Finding:

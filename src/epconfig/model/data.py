@@ -10,6 +10,10 @@ _HEAD_BYTES = 64
 _AGAIN = "download or export it again"
 
 
+class NotFetchedError(ModelError):
+    """The file is not on this machine, which in CI is usual and no fault of the config."""
+
+
 @dataclass(frozen=True)
 class ModelData:
     """An ONNX or ORT model, in a file or in memory. Make one with `from_file` or `from_bytes`."""
@@ -74,7 +78,7 @@ def head_of(path: str, label: str, if_absent: str = "check the path") -> bytes:
         with open(path, "rb") as file:
             return file.read(_HEAD_BYTES)
     except FileNotFoundError:
-        raise ModelError(f"{label} does not exist: {if_absent}") from None
+        raise NotFetchedError(f"{label} does not exist: {if_absent}") from None
     except (OSError, ValueError) as failure:
         raise ModelError(f"{label} cannot be read: {getattr(failure, 'strerror', failure)}") from None
 
@@ -93,4 +97,4 @@ def _check_head(label: str, head: bytes) -> None:
 
 def _check_pointer(label: str, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        raise NotFetchedError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")

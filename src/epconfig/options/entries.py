@@ -267,6 +267,9 @@ class Entries(Named):
         return parsed
 
     def _parse_entry(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        # Even unchecked, these may not lead out of their folder: onnxruntime truncates whatever they reach.
+        if value and name in ENTRIES and isinstance(ENTRIES[name].kind, FileName):
+            return ENTRIES[name].kind.parse(value)
         return super().parse_item(name, value, with_hint=with_hint)
 
 

@@ -47,7 +47,7 @@ def shown(value: object) -> str:
     if isinstance(value, list | tuple):
         return "a list"
     if isinstance(value, str):
-        return repr(value if len(value) <= 80 else f"{value[:77]}...")
+        return repr(value if len(value) <= 80 else f"{value[:77]}...") if value else "empty"
     return "null" if value is None else reprlib.repr(value)
 
 

@@ -1,0 +1,66 @@
+import epconfig
+from epconfig.checks.survey import survey
+from tests.support.findings import summary
+from tests.support.models import contents
+
+
+def test_the_base_and_every_environment_are_checked_and_nothing_is_said_twice(write):
+    path = write(
+        """
+        providers = ["cuda", "cpu"]
+        require = ["cuda"]
+        cuda.use_tf32 = 5
+        env.dev.providers = ["cpu"]
+        env.prod.device_id = -1
+        env.fine.device_id = 1
+        """
+    )
+    assert [(found.env, found.line, found.key) for found in epconfig.validate(path)] == [
+        (None, 3, "cuda.use_tf32"),
+        ("dev", 2, "require"),
+        ("prod", 5, "device_id"),
+    ]
+
+
+def test_providers_may_be_left_to_the_environments_if_all_set_them(write):
+    text = 'env.dev.providers = ["cpu"]\n'
+    assert [found.severity for found in epconfig.validate(write(text))] == ["info"]
+    assert [found.severity for found in epconfig.validate(write(text + "env.prod.device_id = 1"))] == ["error"]
+
+
+def test_validation_reads_no_variable_and_writes_nothing(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("EPCONFIG_ENV", "absent")
+    monkeypatch.setenv("EPCONFIG_DEVICE_ID", "-1")
+    path = write('providers = ["tensorrt", "cuda"]\ntensorrt = { trt_engine_cache_enable = 1, trt_engine_cache_path = "e" }')
+    before = contents(tmp_path)
+    assert epconfig.validate(path) == []
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_is_searched_for_what_is_or_may_be_a_config(write, tmp_path):
+    write('[project]\nname = "app"', "pyproject.toml")
+    write("- a list, such as a playbook\n", "play.yml")
+    write("kind: A\n---\nkind: B\n", "manifests.yml")
+    write("providers: oops", ".hidden/c.yml")
+    write('providers = ["cpu"]', "a/good.TOML")
+    write('provders = ["cpu"]', "a/misspelt.toml")
+    write("providers: [cpu", "b/broken.yml")
+    result = survey([str(tmp_path)], None, None)
+    assert sorted((found.file.rpartition("/")[2], found.code) for found in result.findings) == [
+        ("broken.yml", "syntax-error"),
+        ("misspelt.toml", "missing-key"),
+        ("misspelt.toml", "unknown-option"),
+    ]
+    assert (result.checked, result.passed_over) == (3, 3)
+
+
+def test_a_base_need_not_be_complete_where_a_file_completes_it(write, tmp_path):
+    base = write("cuda.use_tf32 = false\ncuda.device_id = -1", "base.toml")
+    write('extends = "base.toml"\nproviders = ["cuda"]')
+    assert summary(epconfig.validate(tmp_path)) == [("invalid-value", "cuda.device_id")]
+    assert ("missing-key", "providers") in summary(epconfig.validate(base))
+
+
+def test_finding_nothing_is_an_error(tmp_path):
+    assert summary(epconfig.validate(tmp_path)) == [("nothing-to-check", "")]
+    assert summary(epconfig.validate(tmp_path / "absent.toml")) == [("unreadable-file", "")]

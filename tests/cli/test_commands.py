@@ -1,0 +1,177 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from epconfig.cli import main
+from tests.support.models import CPU, CUDA, DEMO, ROOT, X, matmul, save
+
+ON_CPU = 'providers = ["cpu"]\n'
+
+
+def epconfig(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def as_json(*arguments, status=0):
+    result = epconfig(*arguments, "--format", "json")
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_validate_shows_the_line_and_the_fix(write):
+    write('providers = ["cuda"]\n[cuda]\ngpu_mem_limt = "4GiB"', "prod.toml")
+    result = epconfig("validate", "prod.toml")
+    assert result.exit_code == 1
+    assert result.stdout.splitlines() == [
+        "prod.toml:3: error[unknown-option] cuda.gpu_mem_limt is not a CUDA option",
+        '    3 | gpu_mem_limt = "4GiB"',
+        "      = did you mean gpu_mem_limit?",
+        "Checked 1 file: 1 error, 0 warnings",
+    ]
+
+
+def test_validate_as_json(write):
+    write(ON_CPU + "env.prod.device_id = -1")
+    assert as_json("validate", "config.toml", status=1) == {
+        "findings": [
+            {
+                "file": "config.toml",
+                "line": 2,
+                "env": "prod",
+                "severity": "error",
+                "code": "invalid-value",
+                "key": "device_id",
+                "message": "device_id must be 0 or more, not -1",
+                "hint": None,
+            }
+        ]
+    }
+    assert as_json("validate", ROOT / "configs") == {"findings": []}
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ([], 0),
+        (["--strict"], 1),
+        (["--strict", "--ignore", "provider-order"], 0),
+        (["--onnxruntime", "1.22"], 1),
+        (["--model", "config.toml"], 1),
+        (["--ignore", "provider-ordre"], 2),
+        (["--onnxruntime", "new"], 2),
+        (["--dry-run"], 2),
+    ],
+)
+def test_the_exit_status_of_validate(write, flags, status):
+    assert epconfig("validate", write('providers = ["cpu", "cuda"]\ncuda.enable_cudnn = true'), *flags).exit_code == status
+
+
+def test_text_from_a_file_cannot_drive_the_terminal(write):
+    result = CliRunner().invoke(main, ["validate", str(write(ON_CPU + '"\\u001b]0;x\\n::error" = 1'))], color=True)
+    assert "\\x1b]0;x\\n::error is not" in result.stdout
+    assert "\x1b]" not in result.stdout
+
+
+@pytest.mark.machine("no_cuda")
+def test_run_says_what_it_used_and_what_it_skipped():
+    result = as_json("run", ROOT / "configs/demo.toml")
+    assert (result["providers"], result["options"]) == ([CPU], {CPU: {}})
+    assert [(skip["provider"], "is missing" in skip["reason"]) for skip in result["skipped"]] == [(CUDA, True)]
+    assert result["outputs"] == [{"name": "probabilities", "dtype": "float32", "shape": [1, 3]}]
+    text = epconfig("run", ROOT / "configs/demo.toml")
+    assert f"skipped   {CUDA}" in text.stdout
+    assert f"skipped {CUDA}" in text.stderr
+
+
+@pytest.mark.machine("no_cuda")
+def test_run_fails_where_the_file_does_not_allow_the_cpu():
+    assert "cannot load" in as_json("run", ROOT / "configs/cuda.toml", "--model", DEMO, status=1)["error"]
+    assert as_json("run", ROOT / "configs/service.toml", "--model", DEMO, "--env", "dev")["providers"] == [CPU]
+
+
+@pytest.mark.machine("full")
+def test_run_reports_the_live_options():
+    result = as_json("run", ROOT / "configs/demo.toml", "--set", "cuda.device_id=1")
+    assert (result["options"][CUDA]["device_id"], result["options"][CUDA]["gpu_mem_limit"]) == ("1", "2147483648")
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_run_takes_and_saves_tensors(write, tmp_path, dtype):
+    np.save("x.npy", X.astype(dtype))
+    as_json("run", write(ON_CPU), "--model", matmul(tmp_path / "m.onnx"), "--input", "x=x.npy", "--output", "out.npz")
+    np.testing.assert_array_equal(np.load("out.npz")["y"], np.full((2, 64), 65, np.float32))
+
+
+def test_generated_input_follows_the_given_input_and_the_profiles(write):
+    graph = """g (int64[n, 2] a, bool[n] b, string[m] c) => (int64[n, 2] x, bool[n] file, string[m] z)
+        { x = Identity(a) file = Identity(b) z = Identity(c) }"""
+    np.save("a.npy", np.ones((5, 2), np.int64))
+    config = write(ON_CPU + "shapes.c = { min = [1], opt = [3], max = [9] }")
+    result = as_json("run", config, "--model", save("m.onnx", graph), "--input", "a=a.npy", "--output", "out.npz")
+    assert [output["shape"] for output in result["outputs"]] == [[5, 2], [5], [3]]
+    assert {name: array.shape for name, array in np.load("out.npz").items()} == {"x": (5, 2), "file": (5,), "z": (3,)}
+
+
+def test_an_output_that_is_no_tensor_is_listed_but_not_saved(write):
+    run = ["run", write(ON_CPU), "--model", save("m.onnx", "g (float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }")]
+    assert as_json(*run)["outputs"] == [{"name": "y", "dtype": "seq(tensor(float))", "shape": None}]
+    assert "not a tensor" in as_json(*run, "--output", "out.npz", status=1)["error"]
+    assert not os.path.exists("out.npz")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        (["--input", "xx=x.npy"], 1, "no input named xx: did you mean x?"),
+        (["--input", "x=double.npy"], 1, "must be float32, not float64"),
+        (["--input", "x=narrow.npy"], 1, "must have the shape"),
+        (["--input", "x=absent.npy"], 1, "absent.npy cannot be read"),
+        (["--input", "x=config.toml"], 1, "not a .npy array"),
+        (["--input", "x=pickled.npy"], 1, "not a .npy array"),
+        (["--output", "absent/out.npz"], 1, "cannot be written"),
+        (["--env", "prod"], 1, "no environment named"),
+        (["--set", "session.logid"], 2, "KEY=VALUE"),
+        (["--output", "m.onnx"], 2, ".npz"),
+        (["--output", "link.npz"], 2, "overwrite"),
+    ],
+)
+def test_a_mistake_in_run_is_one_message_on_standard_error(write, tmp_path, flags, status, words):
+    for name, array in {"x": X, "double": X.astype(float), "narrow": X[:, :3], "pickled": X.astype(object)}.items():
+        np.save(name, array)
+    os.symlink("m.onnx", "link.npz")
+    result = epconfig("run", write(ON_CPU), "--model", matmul(tmp_path / "m.onnx"), *flags)
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert words in result.stderr
+
+
+def test_a_model_that_fails_on_generated_input_says_so(write):
+    model = save("m.onnx", "g (float[n] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }")
+    assert "pass --input" in as_json("run", write(ON_CPU), "--model", model, status=1)["error"]
+
+
+def test_show_names_the_layer_of_each_value_and_what_is_added(monkeypatch):
+    monkeypatch.setenv("EPCONFIG_CUDA__USE_TF32", "off")
+    monkeypatch.chdir(ROOT / "configs")
+    show = ["show", "service.toml", "--env", "prod", "--set", "session.logid=x"]
+    result = as_json(*show)
+    assert {row["key"]: (row["value"], row["file"], row["line"], row["env"]) for row in result["values"]} == {
+        "onnxruntime": (">=1.19", "base.toml", 2, None),
+        "providers": (["cuda", "cpu"], "base.toml", 3, None),
+        "require": (["cuda"], "base.toml", 4, None),
+        "device_id": (1, "service.toml", 8, "prod"),
+        "cuda.gpu_mem_limit": (16 * 2**30, "service.toml", 11, "prod"),
+        "cuda.use_tf32": (False, "EPCONFIG_CUDA__USE_TF32", None, None),
+        "session.logid": ("x", "--set session.logid", None, None),
+    }
+    added = {row["key"]: row["value"] for row in result["added"]}
+    assert added == {"cuda.device_id": "1", "session.entries.session.record_ep_graph_assignment_info": "1"}
+    lines = [" ".join(line.split()) for line in epconfig(*show).stdout.splitlines()]
+    assert {"device_id = 1 # service.toml:8 [env.prod]", "use_tf32=0"} <= set(lines)

@@ -1,0 +1,72 @@
+import inspect
+import os
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.machines import Machines
+
+# Before onnxruntime is imported, here or in a child process.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for name in [name for name in os.environ if name.startswith("EPCONFIG_")]:
+    del os.environ[name]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--network", action="store_true", help="also run the tests that download a model or packages")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("network") and not item.config.getoption("--network"):
+        pytest.skip("downloads a model or packages: pass --network")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("machine"):
+        metafunc.parametrize("machine", marker.args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if pyfuncitem.get_closest_marker("machine"):
+        values = pyfuncitem.funcargs
+        arguments = {name: values[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+        values["machines"].run(values["machine"], pyfuncitem.obj, arguments)
+        return True
+    return None
+
+
+@pytest.fixture(autouse=True)
+def machine():
+    """The name of the machine that a test is on. pytest_generate_tests fills it in."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def machines(tmp_path_factory):
+    started = Machines(tmp_path_factory.mktemp("machines"))
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(text, name="config.toml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    return write_file
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

@@ -1,0 +1,41 @@
+"""What only a real card can show."""
+
+import numpy as np
+import pytest
+
+from epconfig import CUDAProviderOptions, SessionFactory, TensorRTProviderOptions
+from epconfig.runtime.availability import probe
+from tests.runtime.test_factory import minilm_input, plain_minilm
+from tests.support.models import CUDA, RELU, TENSORRT, first_output, matmul
+
+pytestmark = pytest.mark.gpu
+
+
+def on_a_card(options):
+    if obstacle := probe(options).obstacle:
+        pytest.skip(f"needs a real card: {obstacle}")
+    return options
+
+
+def test_cuda_computes_the_right_values(tmp_path):
+    session = SessionFactory([on_a_card(CUDAProviderOptions(gpu_mem_limit="1GiB"))]).create(matmul(tmp_path / "m.onnx"))
+    assert (session.report.providers[0], first_output(session)) == (CUDA, 65)
+
+
+@pytest.mark.network
+def test_minilm_on_cuda_matches_the_cpu(minilm):
+    session = SessionFactory([on_a_card(CUDAProviderOptions(use_tf32=False))]).create(minilm)
+    np.testing.assert_allclose(session.run(None, minilm_input())[0], plain_minilm(minilm), atol=1e-3)
+
+
+def test_tensorrt_builds_an_engine_for_the_profile_and_caches_it(tmp_path):
+    tensorrt = TensorRTProviderOptions(trt_engine_cache_enable=True, trt_engine_cache_path=tmp_path / "a/b")
+    shapes = {"x": {"min": [1, 64], "opt": [2, 64], "max": [4, 64]}}
+    session = SessionFactory.with_tensorrt(on_a_card(tensorrt), shapes=shapes).create(matmul(tmp_path / "m.onnx"))
+    assert first_output(session) == 65
+    assert list(tmp_path.glob("a/b/*.engine"))
+
+
+def test_tensorrt_graph_capture_reaches_the_live_provider():
+    session = SessionFactory([on_a_card(TensorRTProviderOptions(trt_cuda_graph_enable=True))]).create(RELU)
+    assert session.report.options[TENSORRT]["trt_cuda_graph_enable"] == "1"

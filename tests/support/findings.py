@@ -1,0 +1,30 @@
+import logging
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+import pytest
+
+from epconfig import ConfigError
+
+
+def refused(call, *arguments, **keywords):
+    """The findings of the ConfigError that the call must raise."""
+    with pytest.raises(ConfigError) as raised:
+        call(*arguments, **keywords)
+    return raised.value.findings
+
+
+def summary(findings):
+    return [(found.code, found.key) for found in findings]
+
+
+@contextmanager
+def logged():
+    """epconfig's log messages, once the block ends. Unlike caplog, it works in a machine's worker."""
+    handler, messages = BufferingHandler(1000), []
+    logging.getLogger("epconfig").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("epconfig").removeHandler(handler)
+        messages += [record.getMessage() for record in handler.buffer]

@@ -1,0 +1,98 @@
+"""Kinds of machine, each a worker process with its own set of stand-in libraries.
+
+The loader reads its path when a process starts, so a test marked `machine` is sent to such a worker whole.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from unittest import mock
+
+import cloudpickle
+import pytest
+
+from tests.support import nullgpu
+
+# The libraries that each lacks, and how many cards it has.
+MACHINES = {
+    "full": ((), 2),
+    "no_tensorrt": (("libnvinfer", "libnvonnx"), 2),
+    "no_cublas": (("libcublas",), 2),
+    "no_cuda": (("lib",), 0),
+    "no_card": ((), 0),
+}
+
+
+class Machines:
+    def __init__(self, folder):
+        self.folder = folder
+        self.workers = {}
+
+    def run(self, name, test, arguments):
+        if name not in self.workers:
+            self.workers[name] = self.start(name)
+        # By value, so that the worker runs the asserts as pytest rewrote them.
+        cloudpickle.register_pickle_by_value(sys.modules[test.__module__])
+        try:
+            outcome, text = self.workers[name].submit(_call, cloudpickle.dumps((test, arguments))).result()
+        except BrokenProcessPool:
+            del self.workers[name]
+            raise
+        if outcome == "skipped":
+            pytest.skip(text)
+        if outcome == "failed":
+            pytest.fail(text, pytrace=False)
+
+    def start(self, name):
+        if obstacle := nullgpu.obstacle():
+            pytest.skip(obstacle)
+        lacks, cards = MACHINES[name]
+        if not (self.folder / "all").exists():
+            nullgpu.build(self.folder / "all")
+        folder = self.folder / name
+        folder.mkdir(exist_ok=True)
+        for library in (self.folder / "all").iterdir():
+            if not library.name.startswith(lacks) and not (folder / library.name).exists():
+                (folder / library.name).symlink_to(library)
+        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, LD_LIBRARY_PATH=str(folder), NULLGPU_DEVICES=str(cards)):
+            absent = [library for library in nullgpu.linked_libraries() if library.startswith(lacks)]
+            is_simulated = worker.submit(_lacks_one_of, absent).result() or not absent
+        if not is_simulated:
+            worker.shutdown()
+            pytest.skip(f"this host has the real libraries that {name} must lack")
+        return worker
+
+    def close(self):
+        for worker in self.workers.values():
+            worker.shutdown()
+
+
+def _lacks_one_of(libraries):
+    try:
+        # Where CUDA is to be missing, it is not enough that TensorRT is.
+        for library in [name for name in libraries if name.startswith("libcu")] or libraries:
+            ctypes.CDLL(library)
+    except OSError:
+        return True
+    return False
+
+
+def _call(pickled):
+    test, arguments = cloudpickle.loads(pickled)
+    before = Path.cwd()
+    try:
+        os.chdir(arguments.get("tmp_path", before))
+        test(**arguments)
+    except pytest.skip.Exception as skipped:
+        return "skipped", str(skipped)
+    except BaseException:
+        return "failed", traceback.format_exc()
+    finally:
+        os.chdir(before)
+    return "passed", ""

@@ -1,0 +1,53 @@
+"""Small models, and the facts about the installed onnxruntime that tests share."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+
+from epconfig.options.releases import Release
+
+ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "configs" / "demo.onnx"
+RELEASE = Release.of(onnxruntime.__version__)
+
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+
+
+def since(version):
+    return pytest.mark.skipif(Release.of(version) > RELEASE, reason=f"needs onnxruntime {version}")
+
+
+def parse(graph):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]>\n{graph}')
+
+
+def save(path, graph):
+    onnx.save(parse(graph), path)
+    return path
+
+
+RELU = parse("relu (float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()
+X = np.ones((2, 64), np.float32)
+
+
+def matmul(path, weight=1.0, data_file=None):
+    """y = x @ w + b. For X, every element of y is 64 * weight + 1."""
+    model = parse("g (float[batch, 64] x) => (float[batch, 64] y) { p = MatMul(x, w) y = Add(p, b) }")
+    model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((64, 64), weight, np.float32), "w"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(64, np.float32), "b"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, save_as_external_data=bool(data_file), location=data_file, size_threshold=0)
+    return path
+
+
+def first_output(session):
+    return float(session.run(None, {"x": X})[0][0, 0])
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
