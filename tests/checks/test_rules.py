@@ -42,7 +42,10 @@ def verdict(path, **options):
             GPU + 'session = { intra_op_num_threads = 2, entries.session.intra_op_thread_affinities = "1;2" }',
             "error conflicting-options session.entries.session.intra_op_thread_affinities",
         ),
-        (GPU + "session.entries.ep.cuda.fpa_intb_gemm = 1", "warning unknown-option session.entries.ep.cuda.fpa_intb_gemm"),
+        (
+            GPU + "session.entries.ep.cuda.fpa_intb_gemm = 1",
+            "warning unknown-option session.entries.ep.cuda.fpa_intb_gemm",
+        ),
         (GPU + "shapes.x = { min = [1], opt = [1, 1], max = [1, 1] }", "error invalid-profile shapes.x"),
         (GPU + "shapes.x = { min = [1], opt = [9], max = [8] }", "error invalid-profile shapes.x"),
         (GPU + f'shapes."x:0" = {PROFILE}', "error invalid-profile shapes.x:0"),

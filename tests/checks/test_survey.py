@@ -31,7 +31,9 @@ def test_providers_may_be_left_to_the_environments_if_all_set_them(write):
 def test_validation_reads_no_variable_and_writes_nothing(write, tmp_path, monkeypatch):
     monkeypatch.setenv("EPCONFIG_ENV", "absent")
     monkeypatch.setenv("EPCONFIG_DEVICE_ID", "-1")
-    path = write('providers = ["tensorrt", "cuda"]\ntensorrt = { trt_engine_cache_enable = 1, trt_engine_cache_path = "e" }')
+    path = write(
+        'providers = ["tensorrt", "cuda"]\ntensorrt = { trt_engine_cache_enable = 1, trt_engine_cache_path = "e" }'
+    )
     before = contents(tmp_path)
     assert epconfig.validate(path) == []
     assert contents(tmp_path) == before

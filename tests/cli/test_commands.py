@@ -71,7 +71,9 @@ def test_validate_as_json(write):
     ],
 )
 def test_the_exit_status_of_validate(write, flags, status):
-    assert epconfig("validate", write('providers = ["cpu", "cuda"]\ncuda.enable_cudnn = true'), *flags).exit_code == status
+    assert (
+        epconfig("validate", write('providers = ["cpu", "cuda"]\ncuda.enable_cudnn = true'), *flags).exit_code == status
+    )
 
 
 def test_text_from_a_file_cannot_drive_the_terminal(write):
@@ -121,7 +123,12 @@ def test_generated_input_follows_the_given_input_and_the_profiles(write):
 
 
 def test_an_output_that_is_no_tensor_is_listed_but_not_saved(write):
-    run = ["run", write(ON_CPU), "--model", save("m.onnx", "g (float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }")]
+    run = [
+        "run",
+        write(ON_CPU),
+        "--model",
+        save("m.onnx", "g (float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }"),
+    ]
     assert as_json(*run)["outputs"] == [{"name": "y", "dtype": "seq(tensor(float))", "shape": None}]
     assert "not a tensor" in as_json(*run, "--output", "out.npz", status=1)["error"]
     assert not os.path.exists("out.npz")

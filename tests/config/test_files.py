@@ -44,7 +44,9 @@ FORMS = {
 def test_every_sample_is_clean_and_has_an_equal_twin(sample):
     assert epconfig.validate(sample) == []
     for env in [None, "dev"] if sample.stem in ("base", "service") else [None]:
-        assert epconfig.load(sample.with_suffix(".toml"), env=env) == epconfig.load(sample.with_suffix(".yaml"), env=env)
+        assert epconfig.load(sample.with_suffix(".toml"), env=env) == epconfig.load(
+            sample.with_suffix(".yaml"), env=env
+        )
 
 
 @each_sample
@@ -103,7 +105,12 @@ def test_a_wrong_file_gets_one_error_that_names_the_cause(write, name, text, cod
 
 @pytest.mark.parametrize(
     "setting",
-    ['cache_dir = ".cache"', "cpus_shared_by = 2", "openvino.device_type = 'GPU'", 'session.intra_op_num_threads = "auto"'],
+    [
+        'cache_dir = ".cache"',
+        "cpus_shared_by = 2",
+        "openvino.device_type = 'GPU'",
+        'session.intra_op_num_threads = "auto"',
+    ],
 )
 def test_what_is_not_built_is_refused_rather_than_ignored(write, setting):
     assert refused(epconfig.load, write(f'providers = ["cpu"]\n{setting}'))[0].line == 2
@@ -155,7 +162,10 @@ def test_one_mistake_is_not_echoed_by_the_rules_that_read_it(write):
         """
     )
     findings = epconfig.validate(path)
-    assert summary(findings) == [("unknown-provider", "providers"), ("invalid-value", "tensorrt.trt_timing_cache_enable")]
+    assert summary(findings) == [
+        ("unknown-provider", "providers"),
+        ("invalid-value", "tensorrt.trt_timing_cache_enable"),
+    ]
     assert findings[0].hint == "did you mean cuda?"
 
 

@@ -75,7 +75,10 @@ def test_a_factory_keeps_a_snapshot():
     for factory in factories:
         factory.to_kwargs()["provider_options"][0].clear()
         arguments = factory.to_kwargs()
-        assert (arguments["provider_options"], arguments["sess_options"].intra_op_num_threads) == ([{"device_id": "1"}], 1)
+        assert (arguments["provider_options"], arguments["sess_options"].intra_op_num_threads) == (
+            [{"device_id": "1"}],
+            1,
+        )
 
 
 def test_a_loaded_config_can_be_changed_and_is_checked_again():
@@ -95,8 +98,14 @@ def test_a_loaded_config_can_be_changed_and_is_checked_again():
         ({"providers": [CUDAProviderOptions]}, ("invalid-value", "providers")),
         ({"providers": ["cuda", CUDAProviderOptions(1)]}, ("duplicate-provider", "providers")),
         ({"providers": [CPUProviderOptions()], "require": ["cuda"]}, ("require-not-listed", "require")),
-        ({"providers": ["cpu"], "session": {"intra_op_num_threads": -1}}, ("invalid-value", "session.intra_op_num_threads")),
-        ({"providers": ["cpu"], "shapes": {"x": {"min": [2], "opt": [1], "max": [2]}}}, ("invalid-profile", "shapes.x")),
+        (
+            {"providers": ["cpu"], "session": {"intra_op_num_threads": -1}},
+            ("invalid-value", "session.intra_op_num_threads"),
+        ),
+        (
+            {"providers": ["cpu"], "shapes": {"x": {"min": [2], "opt": [1], "max": [2]}}},
+            ("invalid-profile", "shapes.x"),
+        ),
         (
             {"providers": [CUDAProviderOptions(user_compute_stream=8, gpu_external_alloc=8, gpu_external_free=8)]},
             ("conflicting-options", "cuda.user_compute_stream"),

@@ -58,8 +58,6 @@ def test_a_session_lands_on_the_best_provider_that_loads_and_says_what_it_skippe
 
 @pytest.mark.machine(*EVERY_MACHINE)
 def test_the_rule_holds_where_providers_cannot_be_probed(machine):
-    if machine == "no_cublas":
-        pytest.skip("without the probe, a TensorRT that loads without CUDA's libraries is onnxruntime's to handle")
     with without_probing():
         report = best_effort().create(RELU).report
         assert report.providers == OUTCOMES[machine][0]
@@ -190,7 +188,9 @@ def test_verify_gives_the_report_that_create_gives():
 
 @pytest.mark.machine("no_tensorrt")
 def test_verify_catches_the_options_that_onnxruntimes_retry_dropped():
-    findings = refused(best_effort().verify, theirs(best_effort()))
+    with pytest.raises(epconfig.EpconfigError):  # The retry ends on CUDA with no options, or on 1.22 on the CPU.
+        best_effort().verify(theirs(best_effort()))
+    findings = refused(best_effort().verify, onnxruntime.InferenceSession(RELU, providers=[CUDA, CPU]))
     assert summary(findings) == [("not-applied", "cuda.device_id"), ("not-applied", "cuda.gpu_mem_limit")]
 
 

@@ -128,7 +128,11 @@ def test_an_option_reaches_the_live_provider(provider, key, tmp_path):
 @pytest.mark.machine("full")
 def test_an_external_allocator_arrives():
     libc = ctypes.CDLL(None)
-    functions = {"gpu_external_alloc": libc.malloc, "gpu_external_free": libc.free, "gpu_external_empty_cache": libc.getpid}
+    functions = {
+        "gpu_external_alloc": libc.malloc,
+        "gpu_external_free": libc.free,
+        "gpu_external_empty_cache": libc.getpid,
+    }
     addresses = {key: ctypes.cast(function, ctypes.c_void_p).value for key, function in functions.items()}
     live = reported(CUDAProviderOptions(**addresses))
     assert {key: int(live[key]) for key in addresses} == addresses
@@ -172,7 +176,7 @@ def test_another_spelling_of_the_same_value_is_no_error():
 
 SESSION_VALUES = {
     "intra_op_num_threads": ("2", 2),
-    "inter_op_num_threads": (1, 1),
+    "inter_op_num_threads": (3, 3),
     "execution_mode": ("parallel", onnxruntime.ExecutionMode.ORT_PARALLEL),
     "execution_order": ("priority-based", onnxruntime.ExecutionOrder.PRIORITY_BASED),
     "graph_optimization_level": ("basic", onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC),
@@ -205,6 +209,12 @@ def test_the_wheel_has_the_session_attributes_that_we_declare_for_it_and_no_othe
     assert native == ours - methods
 
 
+def test_parallel_mode_with_one_thread_is_a_warning_since_onnxruntime_turns_it_off(caplog):
+    SessionFactory(["cpu"], session={"execution_mode": "parallel", "inter_op_num_threads": 1}).create(RELU)
+    [message] = caplog.messages
+    assert "warning[not-applied] session.execution_mode" in message
+
+
 def test_the_layout_level_exists_from_1_23():
     factory = SessionFactory(["cpu"], session={"graph_optimization_level": "layout"})
     if hasattr(onnxruntime.GraphOptimizationLevel, "ORT_ENABLE_LAYOUT"):
@@ -213,7 +223,9 @@ def test_the_layout_level_exists_from_1_23():
         assert summary(refused(factory.create, RELU)) == [("unsupported-release", "session.graph_optimization_level")]
 
 
-@pytest.mark.parametrize("setting", [{"free_dimensions": {"batch": 2}}, {"free_dimension_denotations": {"DATA_BATCH": 2}}])
+@pytest.mark.parametrize(
+    "setting", [{"free_dimensions": {"batch": 2}}, {"free_dimension_denotations": {"DATA_BATCH": 2}}]
+)
 def test_a_free_dimension_is_fixed(setting, tmp_path):
     session = SessionFactory(["cpu"], session=setting).create(matmul(tmp_path / "m.onnx"))
     assert session.get_inputs()[0].shape == [2, 64]

@@ -16,9 +16,10 @@ from epconfig import (
     TensorRTProviderOptions,
 )
 from tests.support.findings import refused, summary
-from tests.support.models import CPU, RELU, contents, first_output, matmul, since
+from tests.support.models import CPU, RELEASE, RELU, contents, first_output, matmul, since
 
 DATA_FILE = "session.optimized_model_external_initializers_file_name"
+DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 
 def saving(path, **settings):
@@ -36,6 +37,18 @@ def test_a_saved_model_stands_alone_in_its_new_folder(tmp_path, data_file, name)
     assert first_output(SessionFactory(["cpu"]).create(saved)) == 129
     has_data = data_file and name == "saved.onnx"
     assert sorted(os.listdir(saved.parent)) == ([name, "saved.onnx.data"] if has_data else [name])
+
+
+def test_a_threshold_that_would_lose_weights_is_refused(tmp_path):
+    source = matmul(tmp_path / "source/m.onnx", 2, "w.bin")
+    factory = saving(tmp_path / "saved.onnx", entries={DATA_THRESHOLD: "1MiB"})
+    if RELEASE < (1, 21):
+        assert summary(refused(factory.create, source)) == [
+            ("unsupported-release", f"session.entries.{DATA_THRESHOLD}")
+        ]
+    else:
+        factory.create(source)
+        assert first_output(SessionFactory(["cpu"]).create(tmp_path / "saved.onnx")) == 129
 
 
 @pytest.mark.parametrize(

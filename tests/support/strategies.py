@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from epconfig.options.kinds import Address, Boolean, Choice, Location, Text, Whole
 from epconfig.options.table import options_of
 
-_TEXT = st.text(st.characters(categories=["L", "N", "P", "S"], include_characters=" ", exclude_characters=";="), min_size=1)
+_TEXT = st.text(
+    st.characters(categories=["L", "N", "P", "S"], include_characters=" ", exclude_characters=";="), min_size=1
+)
 
 
 def values_of(kind):

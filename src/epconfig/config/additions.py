@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from epconfig.config.setup import Setup
-from epconfig.options.entries import ENTRIES, RECORD_PLACEMENT, SAVE_FORMAT, SAVED_DATA_FILE
+from epconfig.options.entries import ENTRIES, RECORD_PLACEMENT, SAVE_FORMAT, SAVED_DATA_FILE, SAVED_DATA_THRESHOLD
 from epconfig.options.provider import GPUProviderOptions, short_name
+from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
+
+SAVES_SMALL_EXTERNALS = Release(1, 21)
+"""Earlier releases leave an external tensor below the threshold pointing at the source's data file."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,19 @@ def additions(setup: Setup) -> Iterator[Addition]:
     if name := own_data_file(setup):
         reason = "only for a model with external data, which the saved model could not find otherwise"
         yield Addition(f"session.entries.{SAVED_DATA_FILE}", name, reason)
+    if saves_onnx(setup) and SAVED_DATA_THRESHOLD not in native_entries(setup.session):
+        reason = f"only before onnxruntime {SAVES_SMALL_EXTERNALS}, which would not save that tensor otherwise"
+        yield Addition(f"session.entries.{SAVED_DATA_THRESHOLD}", "the smallest external tensor's size", reason)
+
+
+def saves_onnx(setup: Setup) -> bool:
+    """Whether an optimized model is saved, and not in the .ort format, which holds all its weights."""
+    saved, chosen = setup.session.optimized_model_filepath, native_entries(setup.session).get(SAVE_FORMAT)
+    return saved is not None and not (chosen == "ORT" if chosen else saved.lower().endswith(".ort"))
 
 
 def own_data_file(setup: Setup) -> str | None:
     """The name that we give to a saved model's weights, where it may need one and the user gave none."""
-    saved, entries = setup.session.optimized_model_filepath, native_entries(setup.session)
-    if saved is None or entries.get(SAVED_DATA_FILE):
+    if not saves_onnx(setup) or native_entries(setup.session).get(SAVED_DATA_FILE):
         return None
-    saved_format = entries.get(SAVE_FORMAT) or ("ORT" if saved.lower().endswith(".ort") else "ONNX")
-    return None if saved_format == "ORT" else f"{os.path.basename(saved)}.data"
+    return f"{os.path.basename(setup.session.optimized_model_filepath or '')}.data"

@@ -18,6 +18,8 @@ class Graph:
     denotations: frozenset[str]
     external_data: dict[str, int]
     """Each external file, as the model names it, with the least size that it can have."""
+    smallest_external: int | None
+    """The size of the smallest tensor in those files."""
 
 
 def read_graph(model: ModelData) -> Graph:
@@ -26,7 +28,7 @@ def read_graph(model: ModelData) -> Graph:
             proto = onnx.load_model(model.path, format="protobuf", load_external_data=False)
         else:
             proto = onnx.load_model_from_string(model.content or b"")
-        external_data = _external_data(proto)
+        stored = list(_stored_outside(proto))
     except (DecodeError, ValueError) as failure:
         raise damaged(model) from failure
     if not proto.HasField("graph") or not proto.opset_import:
@@ -45,19 +47,19 @@ def read_graph(model: ModelData) -> Graph:
         inner_tensors=frozenset(name for node in graph.node for name in node.output),
         dimension_names=frozenset(filter(None, (dimension.dim_param for dimension in dimensions))),
         denotations=frozenset(filter(None, (dimension.denotation for dimension in dimensions))),
-        external_data=external_data,
+        external_data={file: end for file, end, _ in sorted(stored)},
+        smallest_external=min((length for _, _, length in stored), default=None),
     )
 
 
-def _external_data(proto: onnx.ModelProto) -> dict[str, int]:
+def _stored_outside(proto: onnx.ModelProto) -> Iterator[tuple[str, int, int]]:
+    """The file, end and length of each external tensor."""
     nodes = [node for function in proto.functions for node in function.node]
-    sizes: dict[str, int] = {}
     for tensor in (*_tensors_of_graph(proto.graph), *(tensor for node in nodes for tensor in _tensors_of_node(node))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             stored = {entry.key: entry.value for entry in tensor.external_data}
-            location, end = stored.get("location", ""), int(stored.get("offset", 0)) + int(stored.get("length", 0))
-            sizes[location] = max(end, sizes.get(location, 0))
-    return sizes
+            length = int(stored.get("length", 0))
+            yield stored.get("location", ""), int(stored.get("offset", 0)) + length, length
 
 
 def _tensors_of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -30,6 +30,7 @@ DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
+SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 SAVE_FORMAT = "session.save_model_format"
 
 _LONGEST_KEY = 1024
@@ -130,7 +131,7 @@ _SAVING_MODELS = [
     _entry(SAVE_FORMAT, _FORMAT, "The saved model's format, where its name should not decide.", None, _SAVING),
     _entry(SAVED_DATA_FILE, FileName(), "Save the weights in this file, beside the saved model.", None,
            _SAVING, RelativeTo("optimized_model_filepath")),
-    _entry("session.optimized_model_external_initializers_min_size_in_bytes", Size(),
+    _entry(SAVED_DATA_THRESHOLD, Size(),
            "Weights smaller than this stay inside the saved model. 1024 by default.", None, _SAVING),
     _flag("session.save_external_prepacked_constant_initializers", "Save the rearranged weights as well.", "1.21",
           _SAVING),

@@ -3,16 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from epconfig.config.additions import own_data_file
+from epconfig.config.additions import SAVES_SMALL_EXTERNALS, own_data_file, saves_onnx
 from epconfig.config.setup import Setup
-from epconfig.errors import ModelError
+from epconfig.errors import Code, ModelError, error
 from epconfig.model.inspection import Inspection
-from epconfig.options.entries import ENTRIES, EXTERNAL_DATA_FOLDER, RECORD_PLACEMENT, SAVED_DATA_FILE
+from epconfig.options.entries import (
+    ENTRIES,
+    EXTERNAL_DATA_FOLDER,
+    RECORD_PLACEMENT,
+    SAVED_DATA_FILE,
+    SAVED_DATA_THRESHOLD,
+)
 from epconfig.options.kinds import Items
 from epconfig.options.session import NativeEnum, SessionSettings, native_entries
 from epconfig.options.table import Named, given, options_of
 from epconfig.runtime.failures import refused
 from epconfig.runtime.installed import RELEASE, onnxruntime
+
+_DEFAULT_THRESHOLD = 1024
 
 
 def session_arguments(setup: Setup, inspection: Inspection | None) -> dict[str, Any]:
@@ -64,10 +72,25 @@ def _entries(setup: Setup, inspection: Inspection | None) -> dict[str, str]:
         entries.setdefault(RECORD_PLACEMENT, "1")
     if inspection is None:
         return entries
-    if (name := own_data_file(setup)) and inspection.data_files:
-        entries[SAVED_DATA_FILE] = name
+    if saves_onnx(setup) and inspection.data_files:
+        entries |= _entries_for_saving(setup, inspection)
     if inspection.model.content and inspection.data_folder and inspection.data_files:
         if (since := ENTRIES[EXTERNAL_DATA_FOLDER].since) > RELEASE:
             raise ModelError(f"bytes with external data need onnxruntime {since} or later: pass the model's path")
         entries.setdefault(EXTERNAL_DATA_FOLDER, inspection.data_folder)
+    return entries
+
+
+def _entries_for_saving(setup: Setup, inspection: Inspection) -> dict[str, str]:
+    """What lets the saved copy of a model with external data load without its source."""
+    entries = {SAVED_DATA_FILE: name} if (name := own_data_file(setup)) else {}
+    smallest = inspection.graph.smallest_external if inspection.graph else None
+    chosen = native_entries(setup.session).get(SAVED_DATA_THRESHOLD, "")
+    threshold = int(chosen) if chosen.isdecimal() else _DEFAULT_THRESHOLD
+    if RELEASE < SAVES_SMALL_EXTERNALS and smallest is not None and smallest < threshold:
+        if chosen:
+            predicate = f"would leave weights out of the saved model, before onnxruntime {SAVES_SMALL_EXTERNALS}"
+            found = error(Code.UNSUPPORTED_RELEASE, setup.entry_key(SAVED_DATA_THRESHOLD), predicate, "remove it")
+            raise setup.provenance.failure(found)
+        entries[SAVED_DATA_THRESHOLD] = str(smallest)
     return entries

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.errors import Code, ConfigError, Finding, error, warning
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.kinds import Boolean, Size, shown
 from epconfig.options.session import native_entries
@@ -50,7 +50,12 @@ def _other_options(session: Any, setup: Setup) -> Iterator[Finding]:
 def _other_settings(session: Any, setup: Setup) -> Iterator[Finding]:
     live = session.get_session_options()
     for name, sent in native_attributes(setup.session):
-        if getattr(live, name) != sent:
+        if getattr(live, name) == sent:
+            continue
+        if name == "execution_mode" and setup.session.execution_mode == "parallel" and live.inter_op_num_threads <= 1:
+            predicate = "is parallel, but onnxruntime has only one inter-op thread here, so it runs sequentially"
+            yield warning(Code.NOT_APPLIED, "session.execution_mode", predicate, "set inter_op_num_threads")
+        else:
             yield _difference(f"session.{name}", *(getattr(v, "name", v) for v in (sent, getattr(live, name))))
     for name, sent in native_entries(setup.session).items():
         entry = None
