@@ -1,0 +1,65 @@
+"""The package as users install and import it."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.models import CPU, ROOT
+
+
+def output_of(*command, cwd=None, status=0):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, text=True, capture_output=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr * bool(status)
+
+
+def test_importing_loading_and_validating_need_nothing_heavy():
+    program = """if True:
+        import sys, epconfig, epconfig.cli
+        from epconfig import *
+        SessionFactory.from_config(load("configs/tensorrt.yaml"))
+        validate("configs/service.toml")
+        print(sorted({"onnxruntime", "onnx", "numpy", "rich"} & sys.modules.keys()))
+    """
+    assert output_of(sys.executable, "-c", program, cwd=ROOT) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("package", "words"),
+    [
+        ("", "uninstall every onnxruntime package"),
+        ("raise ImportError('libcudart.so.13: cannot open shared object file')", "install libcudart.so.13"),
+        ("__version__ = '1.18.1'", "too old"),
+    ],
+)
+def test_a_broken_onnxruntime_is_one_clear_error(write, tmp_path, package, words):
+    write(package, "onnxruntime/__init__.py")
+    command = [sys.executable, "-m", "epconfig", "run", ROOT / "configs/demo.toml"]
+    assert words in output_of(*command, cwd=tmp_path, status=1)
+
+
+@pytest.mark.network
+def test_a_built_wheel_works_outside_the_checkout_with_and_without_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    assert "epconfig/py.typed" in zipfile.ZipFile(wheel).namelist()
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    output_of(sys.executable, "-m", "venv", tmp_path / "venv")
+    pip, epconfig = (tmp_path / "venv/bin" / name for name in ("pip", "epconfig"))
+    run = [epconfig, "run", "configs/demo.toml", "--format", "json"]
+
+    output_of(pip, "install", wheel)
+    assert "0 errors, 0 warnings" in output_of(epconfig, "validate", "configs", cwd=tmp_path)
+    assert "gpu_mem_limit" in output_of(epconfig, "show", "configs/demo.toml", cwd=tmp_path)
+    assert "onnxruntime is not installed: run `pip install" in output_of(*run, cwd=tmp_path, status=1)
+
+    output_of(pip, "install", f"{wheel}[cpu]")
+    result = json.loads(output_of(*run, cwd=tmp_path))
+    assert result["providers"] == [CPU]
+    assert "replace it with onnxruntime-gpu" in result["skipped"][0]["reason"]
