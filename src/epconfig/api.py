@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from epconfig.checks.files import overwrites
 from epconfig.checks.survey import survey
 from epconfig.checks.validation import check_layers
 from epconfig.config.overrides import ENV_VARIABLE, from_overrides, from_variables
@@ -28,7 +29,8 @@ def load(path: PathLike, *, env: str | None = None, overrides: Mapping[str, obje
     layers = stack.layers((os.environ.get(ENV_VARIABLE) if env is None else env) or None)
     above = override_layers([*from_variables(os.environ), *from_overrides(overrides or {})])
     resolved = check_layers(stack, layers + above)
-    resolved.setup.provenance.enforce(resolved.findings)
+    setup = resolved.setup
+    setup.provenance.enforce([*resolved.findings, *overwrites(setup, setup.model, None)])
     return resolved.config
 
 

@@ -68,6 +68,10 @@ def verdict(path, **options):
             GPU + "cuda.enable_skip_layer_norm_strict_mode = true",
             "warning ignored-option cuda.enable_skip_layer_norm_strict_mode",
         ),
+        (
+            GPU + 'onnxruntime = "1.26"\ntensorrt.trt_onnx_model_folder_path = "."',
+            "warning unsupported-release tensorrt.trt_onnx_model_folder_path",
+        ),
         (GPU + 'model = "absent.onnx"', "warning missing-file model"),
         (
             GPU + 'tensorrt = { trt_int8_enable = true, trt_int8_calibration_table_name = "absent" }',
@@ -138,6 +142,8 @@ def test_settings_are_held_against_the_model(write, tmp_path, setting, expected)
 def test_saving_over_a_model_that_ci_lacks_is_still_an_error(write):
     path = write(GPU + 'model = "m.onnx"\nsession.optimized_model_filepath = "sub/../m.onnx"')
     assert verdict(path) == ["warning missing-file model", "error overwrites-model session.optimized_model_filepath"]
+    with pytest.raises(epconfig.ConfigError, match="overwrites-model"):
+        epconfig.load(path)
 
 
 def test_a_damaged_model_is_an_error_but_one_that_was_not_fetched_is_a_warning(write, tmp_path):

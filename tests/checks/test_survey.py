@@ -66,3 +66,9 @@ def test_a_base_need_not_be_complete_where_a_file_completes_it(write, tmp_path):
 def test_finding_nothing_is_an_error(tmp_path):
     assert summary(epconfig.validate(tmp_path)) == [("nothing-to-check", "")]
     assert summary(epconfig.validate(tmp_path / "absent.toml")) == [("unreadable-file", "")]
+
+
+def test_a_base_that_can_be_deployed_answers_for_its_own_mistakes(write, tmp_path):
+    write('providers = ["cpu"]\nrequire = ["cuda"]\ntensorrt.trt_fp16_enable = true', "prod.toml")
+    write('extends = "prod.toml"\nrequire = []', "dev.toml")
+    assert summary(epconfig.validate(tmp_path)) == [("require-not-listed", "require"), ("ignored-option", "tensorrt")]

@@ -182,3 +182,8 @@ def test_show_names_the_layer_of_each_value_and_what_is_added(monkeypatch):
     assert added == {"cuda.device_id": "1", "session.entries.session.record_ep_graph_assignment_info": "1"}
     lines = [" ".join(line.split()) for line in epconfig(*show).stdout.splitlines()]
     assert {"device_id = 1 # service.toml:8 [env.prod]", "use_tf32=0"} <= set(lines)
+
+
+def test_an_input_too_large_to_generate_is_an_error(write):
+    model = save("m.onnx", "g (float[2000000000, 2000000000] x) => (float[a, b] y) { y = Relu(x) }")
+    assert "too large" in as_json("run", write(ON_CPU), "--model", model, status=1)["error"]

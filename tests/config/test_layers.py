@@ -181,3 +181,35 @@ def test_a_config_can_be_a_field_of_another_model():
     assert Application(inference={"providers": ["CUDA"], "device_id": "1"}).inference.cuda.device_id == 1
     with pytest.raises(pydantic.ValidationError, match=r"cuda\.device_id must be 0 or more"):
         Application(inference={"providers": ["cuda"], "cuda": {"device_id": -1}})
+
+
+def test_an_options_object_as_an_override_merges_like_a_table(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    overrides = {
+        "cuda": CUDAProviderOptions(use_tf32=0),
+        "session": epconfig.SessionSettings(optimized_model_filepath="o"),
+    }
+    config = epconfig.load(write('providers = ["cuda"]\ncuda.device_id = 1', "app/c.toml"), overrides=overrides)
+    assert config.cuda.options == {"device_id": "1", "use_tf32": "0"}
+    assert config.session.optimized_model_filepath == str(tmp_path / "o")
+
+
+def test_environments_may_stand_under_two_spellings_of_env(write):
+    path = write('providers = ["cuda"]\nENV.a.device_id = 1\nenv.b.device_id = 2')
+    assert [epconfig.load(path, env=env).device_id for env in "ab"] == [1, 2]
+
+
+def test_a_value_changed_in_code_is_not_blamed_on_the_file(write):
+    config = epconfig.load(write('providers = ["cpu"]\nrequire = []'))
+    config.require.append("cuda")
+    [found] = refused(epconfig.SessionFactory.from_config, config)
+    assert (found.key, found.file, found.line) == ("require", None, None)
+
+
+def test_a_table_filled_in_code_for_no_listed_provider_is_logged(write, caplog):
+    config = epconfig.load(write('providers = ["cuda"]\ndevice_id = 1'))
+    epconfig.SessionFactory.from_config(config)
+    assert caplog.messages == []
+    config.tensorrt.trt_fp16_enable = True
+    epconfig.SessionFactory.from_config(config)
+    assert "tensorrt has no effect" in caplog.text

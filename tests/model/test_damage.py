@@ -16,7 +16,6 @@ FACTORY = SessionFactory(["cpu"])
         (POINTER, "Git LFS pointer.*git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04 a zip file", "not an ONNX model"),
-        (b"\x14\0\0\0ORTM" + b"\xff" * 40, "truncated"),
     ],
 )
 def test_a_file_that_is_no_model(write, content, words):
@@ -29,6 +28,14 @@ def test_a_model_cut_at_any_byte(write):
     for length in range(1, len(RELU)):
         with pytest.raises(ModelError, match=r"m\.onnx is truncated"):
             FACTORY.create(write(RELU[:length], "m.onnx"))
+
+
+def test_a_truncated_ort_model(write, tmp_path):
+    SessionFactory(["cpu"], session={"optimized_model_filepath": tmp_path / "m.ort"}).create(RELU)
+    half = (tmp_path / "m.ort").read_bytes()[:200]
+    for model in (write(half, "m.ort"), half):
+        with pytest.raises(ModelError, match="truncated"):
+            FACTORY.create(model)
 
 
 def test_a_path_that_leads_to_no_file(tmp_path):
@@ -69,4 +76,20 @@ def test_bytes_never_take_their_weights_from_the_working_directory(tmp_path, mon
         assert first_output(FACTORY.create(model)) == 129
     else:
         with pytest.raises(ModelError, match="pass the model's path"):
+            FACTORY.create(model)
+
+
+def test_two_folders_for_the_same_data_are_refused(tmp_path):
+    model = ModelData.from_bytes(matmul(tmp_path / "a/m.onnx", 2, "w.bin").read_bytes(), tmp_path / "a")
+    entries = {"session.model_external_initializers_file_folder_path": matmul(tmp_path / "b/m.onnx", 5, "w.bin").parent}
+    with pytest.raises(ModelError, match="keep one of the two"):
+        SessionFactory(["cpu"], session={"entries": entries}).create(model)
+
+
+def test_a_sound_model_taken_for_the_other_format_is_not_called_damaged(write, tmp_path):
+    with pytest.raises(ModelError, match="remove that entry"):
+        SessionFactory(["cpu"], session={"entries": {"session.load_model_format": "ort"}}).create(write(RELU, "m.onnx"))
+    SessionFactory(["cpu"], session={"optimized_model_filepath": tmp_path / "m.ort"}).create(RELU)
+    for model in ((tmp_path / "m.ort").rename(tmp_path / "m.bin"), write(RELU, "onnx.ort")):
+        with pytest.raises(ModelError, match="wrong extension"):
             FACTORY.create(model)

@@ -71,7 +71,7 @@ TENSORRT_VALUES = {f"trt_{name}": ON for name in TENSORRT_FLAGS.split()} | {
     "trt_ep_context_file_path": ("context", "context"),
     "trt_ep_context_embed_mode": (1, "1"),
     "trt_dla_core": (1, "1"),
-    "trt_extra_plugin_lib_paths": (["decrypt.so", "./decrypt.so"], "decrypt.so;./decrypt.so"),
+    "trt_extra_plugin_lib_paths": (["libcuda.so.1", "./decrypt.so"], "libcuda.so.1;./decrypt.so"),
     **dict.fromkeys(PROFILE, ("x:1", "x:1")),
 }
 VALUES = {CUDAProviderOptions: CUDA_VALUES, TensorRTProviderOptions: TENSORRT_VALUES}

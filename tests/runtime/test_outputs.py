@@ -151,7 +151,7 @@ def test_the_engine_folder_goes_inside_the_context_models(tmp_path):
 
 @pytest.mark.machine("full")
 def test_a_named_file_that_is_absent_is_an_error_at_creation(tmp_path):
-    factory = SessionFactory.with_tensorrt(TensorRTProviderOptions(trt_extra_plugin_lib_paths="absent.so"))
+    factory = SessionFactory.with_tensorrt(TensorRTProviderOptions(trt_extra_plugin_lib_paths="./absent.so"))
     with pytest.raises(ConfigError, match=r"missing-file.*absent\.so"):
         factory.create(RELU)
 
@@ -159,3 +159,31 @@ def test_a_named_file_that_is_absent_is_an_error_at_creation(tmp_path):
 def test_a_profile_is_written_into_a_folder_that_did_not_exist(tmp_path):
     settings = {"enable_profiling": True, "profile_file_prefix": tmp_path / "traces/run"}
     assert Path(SessionFactory(["cpu"], session=settings).create(RELU).end_profiling()).stat().st_size > 0
+
+
+@pytest.mark.parametrize("target", ["own/m.onnx", "own/w.bin"])
+def test_the_configs_own_model_is_safe_while_another_is_loaded(tmp_path, target):
+    own = matmul(tmp_path / "own/m.onnx", data_file="w.bin")
+    factory = SessionFactory(["cpu"], model=own, session={"optimized_model_filepath": tmp_path / target})
+    for other in (RELU, matmul(tmp_path / "other.onnx")):
+        assert refused(factory.create, other)[0].code == "overwrites-model"
+
+
+def test_the_file_that_bytes_were_read_from_is_safe(tmp_path):
+    source = matmul(tmp_path / "m.onnx")
+    assert refused(saving(source).create, source.read_bytes())[0].code == "overwrites-model"
+
+
+def test_to_kwargs_warns_from_the_first_start_that_saving_needs_the_model(tmp_path, caplog):
+    saving(tmp_path / "saved.onnx").to_kwargs()
+    assert "to_kwargs(model)" in caplog.text
+
+
+@pytest.mark.machine("full")
+def test_a_library_with_no_folder_is_looked_for_on_the_loader_path(tmp_path):
+    def create(library):
+        return SessionFactory.with_tensorrt(TensorRTProviderOptions(trt_extra_plugin_lib_paths=library)).create(RELU)
+
+    assert create("libcuda.so.1").report.skipped == []
+    Path("here.so").touch()
+    assert summary(refused(create, "here.so")) == [("missing-file", "tensorrt.trt_extra_plugin_lib_paths")]

@@ -22,7 +22,7 @@ _RULES = (
     session.affinities,
     shapes.table,
     shapes.strings,
-    unused.unused_shapes,
+    unused.tables,
 )
 
 

@@ -15,8 +15,9 @@ def listed_once(setup: Setup) -> Iterator[Finding]:
 
 
 def required_are_listed(setup: Setup) -> Iterator[Finding]:
-    for name in setup.require:
-        if name not in setup.names and setup.knows("providers"):
+    listed = set(setup.names)
+    for name in dict.fromkeys(setup.require):
+        if name not in listed and setup.knows("providers"):
             hint = "list it, or take it out of require; an environment can set require = []"
             yield error(Code.REQUIRE_NOT_LISTED, "require", f"names {name}, which is not in providers", hint)
 

@@ -2,28 +2,23 @@
 
 from collections.abc import Iterator
 
-from epconfig.config.schema import PROVIDERS
 from epconfig.config.setup import Setup
-from epconfig.config.stack import Stack
 from epconfig.errors import Code, Finding, warning
-from epconfig.options.provider import profile_keys
+from epconfig.options.provider import profile_keys, short_name
 
 
-def unused_tables(setup: Setup, stack: Stack) -> Iterator[Finding]:
-    """A table for a provider that only another environment or layer lists is in good use."""
-    listed = {*setup.names, *stack.providers_listed_anywhere}
-    inherited = stack.files[:-1]  # A shared base has tables for files that we cannot see.
-    for key in (*PROVIDERS, "shapes") if setup.knows("providers") else ():
-        origin = setup.provenance.origins.get(key)
-        users = [key] if key in PROVIDERS else [name for name, table in setup.tables.items() if profile_keys(table)]
-        is_filled = any(other.startswith(f"{key}.") for other in setup.provenance.origins)
-        if origin and origin.source not in inherited and listed.isdisjoint(users) and is_filled:
-            yield _unused(key, users[0])
-
-
-def unused_shapes(setup: Setup) -> Iterator[Finding]:
-    """For a setup built in code, which has no other environment."""
-    if setup.shapes and not setup.provenance.origins and not any(map(profile_keys, setup.providers)):
+def tables(setup: Setup) -> Iterator[Finding]:
+    """A table that serves another environment, or another file, is in good use."""
+    if not setup.knows("providers"):
+        return
+    excused = setup.provenance.tables_for_others
+    for provider in setup.unlisted:
+        name = short_name(provider)
+        is_filled = provider.options.keys() - {"device_id"} or f"{name}.device_id" in setup.provenance.origins
+        if is_filled and name not in excused:
+            yield _unused(name, name)
+    takers = {name for name, provider in setup.tables.items() if profile_keys(provider)}
+    if setup.shapes and "shapes" not in excused and takers.isdisjoint({*setup.names, *excused}):
         yield _unused("shapes", "tensorrt")
 
 

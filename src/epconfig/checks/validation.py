@@ -8,7 +8,6 @@ from epconfig.checks import check_setup
 from epconfig.checks.files import absent_inputs, overwrites
 from epconfig.checks.model import check_model, inspect
 from epconfig.checks.releases import check_releases
-from epconfig.checks.unused import unused_tables
 from epconfig.config.resolve import Resolved, resolve
 from epconfig.config.setup import Setup
 from epconfig.config.stack import Layer, Stack
@@ -24,10 +23,10 @@ def check_layers(stack: Stack, layers: Sequence[Layer], onnxruntime: str | None 
     """Resolve the layers, and add the findings of every rule that needs no file system."""
     resolved = resolve(layers, stack.base[-1])
     setup = resolved.setup
+    setup.provenance.tables_for_others = stack.tables_for_others
     if stack.complete:
         resolved.findings += check_setup(setup)
         resolved.findings += check_releases(setup, releases_in(onnxruntime or setup.onnxruntime))
-        resolved.findings += unused_tables(setup, stack)
     else:  # What is missing may well be in the file that could not be read.
         resolved.findings = [found for found in resolved.findings if found.code != Code.MISSING_KEY.value]
     resolved.findings = _in_order(map(setup.provenance.locate, resolved.findings))
@@ -56,7 +55,9 @@ class Validator:
                 for found in base
             ]
         findings = base + [replace(found, env=env) for env, found in in_envs if found not in seen]
-        return [found for found in findings if not (is_base and Code(found.code) in _MENDED_BY_EXTENDING)]
+        # A base with providers of its own can be deployed, so only what it leaves to be filled in is excused.
+        excused = _MENDED_BY_EXTENDING if any(map(_lacks_providers, base)) else (Code.MISSING_KEY,)
+        return [found for found in findings if not (is_base and Code(found.code) in excused)]
 
     def _check_layers(self, stack: Stack, env: str | None) -> list[Finding]:
         resolved = check_layers(stack, stack.layers(env), self.onnxruntime)

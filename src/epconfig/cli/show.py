@@ -1,5 +1,5 @@
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +10,6 @@ from epconfig.cli.arguments import env_option, format_option, set_option
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.config.additions import additions
 from epconfig.config.setup import Setup
-from epconfig.options.table import Table, given
 
 _WIDEST_COLUMN = 72
 
@@ -27,7 +26,7 @@ def show(file: str, env: str | None, overrides: dict[str, str], output_format: s
     setup = Setup.of(config)
     values = [
         {"key": key, "value": value, "file": origin.source.name, "line": origin.line, "env": origin.env}
-        for key, value in _flatten(config)
+        for key, value in setup.provenance.values.items()
         if (origin := setup.provenance.origins.get(key))
     ]
     sent = {provider.provider: setup.native_options(provider) for provider in setup.providers}
@@ -48,14 +47,6 @@ def show(file: str, env: str | None, overrides: dict[str, str], output_format: s
             say(f"{provider} gets:")
             for key, text in options.items():
                 say(f"  {key}={text}")
-
-
-def _flatten(table: Table | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in (given(table) if isinstance(table, Table) else table).items():
-        if isinstance(value, Table | Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _place(row: Mapping[str, Any], unlisted: set[str]) -> str:

@@ -1,8 +1,9 @@
 """Where each value of a config came from, so that later findings can still name the line."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from epconfig.config.source import Origin
 from epconfig.errors import ConfigError, Finding
@@ -14,11 +15,20 @@ log = logging.getLogger("epconfig")
 class Provenance:
     origins: dict[str, Origin] = field(default_factory=dict)
     """By dotted key. The empty key stands for the file itself."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """What each of those keys held when it was loaded."""
+    edited: frozenset[str] = frozenset()
+    """Keys that code has set since, which no line accounts for."""
+    tables_for_others: set[str] = field(default_factory=set)
     _logged: set[tuple[str, str]] = field(default_factory=set)
+
+    def after_edits(self, values: Mapping[str, Any]) -> "Provenance":
+        edited = frozenset(key for key, value in values.items() if self.values.get(key) != value)
+        return replace(self, edited=edited)
 
     def locate(self, finding: Finding) -> Finding:
         """The finding, at the line of its key or else of the nearest table around it."""
-        if finding.file or not self.origins:
+        if finding.file or not self.origins or finding.key in self.edited:
             return finding
         key = finding.key
         while key not in self.origins:

@@ -1,16 +1,16 @@
 """From layers to a SessionConfig, with every mistake that they hold."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import PureWindowsPath
 from typing import Any
 
-from epconfig.config.provenance import Provenance
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
 from epconfig.config.settings import settings_in
 from epconfig.config.setup import Setup
+from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
 from epconfig.errors import Code, ConfigError, Finding, error
@@ -19,7 +19,7 @@ from epconfig.options.kinds import Address, Items
 from epconfig.options.names import fold, suggest
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS
-from epconfig.options.table import MOST_SUGGESTIONS, build, options_of
+from epconfig.options.table import MOST_SUGGESTIONS, build, flattened, options_of
 
 _HOMES = (
     {name: f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
@@ -40,13 +40,14 @@ class Resolved:
 def resolve(layers: Sequence[Layer], top: Layer) -> Resolved:
     """`top` is the file that was asked for, where a finding with no key of its own belongs."""
     tree = reduce(overlay, (layer.tree for layer in layers))
-    provenance = Provenance(dict(origins_in(tree)) | {"": top.tree.origin})
+    origins = dict(origins_in(tree)) | {"": top.tree.origin}
     values = plain(tree)
     config, refused = _build_what_is_valid(values)
-    if _anchor_paths(config, values, provenance):
+    if _anchor_paths(config, values, origins):
         config, refused_when_anchored = _build_what_is_valid(values)
         refused += refused_when_anchored
-    provenance_of(config).origins = provenance.origins
+    provenance = provenance_of(config)
+    provenance.origins, provenance.values = origins, dict(flattened(config))
     findings = [found for layer in layers for found in layer.findings]
     findings += [*_with_better_hints(refused), *_addresses(config)]
     return Resolved(config, Setup.of(config, (found.key for found in refused)), findings)
@@ -81,12 +82,12 @@ def _drop(table: dict[str, Any], keys: set[str], prefix: str = "") -> bool:
     return dropped
 
 
-def _anchor_paths(config: SessionConfig, values: dict[str, Any], provenance: Provenance) -> bool:
+def _anchor_paths(config: SessionConfig, values: dict[str, Any], origins: Mapping[str, Origin]) -> bool:
     """Start each relative path in `values` at the layer that names it. Returns whether there was one."""
     settings = [setting for setting in settings_in(config) if setting.paths and setting.checked]
     settings = [setting for setting in settings if not setting.relative_to]
     for setting in settings:
-        folder = provenance.origins[setting.key].source.folder
+        folder = origins[setting.key].source.folder
         paths = [_anchored(path, folder) for path in setting.paths]
         *tables, name = setting.path
         reduce(dict.__getitem__, tables, values)[name] = paths if isinstance(setting.option.kind, Items) else paths[0]

@@ -17,7 +17,7 @@ from epconfig.options.provider import StringConfigProviderOptions, offer_device,
 from epconfig.options.releases import ReleaseRange
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile, Shapes
-from epconfig.options.table import Section, Table, options_of
+from epconfig.options.table import Section, Table, flattened, options_of
 from epconfig.options.tensorrt import TensorRTProviderOptions
 
 FORMAT_VERSION = 1
@@ -100,7 +100,7 @@ class SessionConfig(Table):
 
     def _copy(self) -> "SessionConfig":
         copy = super()._copy()
-        copy._provenance = self._provenance
+        copy._provenance = self._provenance.after_edits(dict(flattened(self)))
         return copy
 
 

@@ -76,6 +76,11 @@ class Place:
     path: str
 
     @property
+    def is_on_loader_path(self) -> bool:
+        """A library with no folder is looked up by the system, and not in the working directory."""
+        return self.role is Role.LOADS and not os.path.dirname(self.path)
+
+    @property
     def folder(self) -> str:
         return self.path if self.role in (Role.FILLS_FOLDER, Role.READS_FOLDER) else os.path.dirname(self.path)
 

@@ -43,8 +43,9 @@ class Stack:
         return [layers[-1].tree.origin.env or "" for layers in self.envs.values()]
 
     @cached_property
-    def providers_listed_anywhere(self) -> set[str]:
-        names: set[str] = set()
+    def tables_for_others(self) -> set[str]:
+        """Providers that any layer lists, and the tables of the bases, which serve files that we cannot see."""
+        names = {name for layer in self.base[:-1] for name in layer.tree.children or ()}
         for layer in (*self.base, *(layer for layers in self.envs.values() for layer in layers)):
             if node := (layer.tree.children or {}).get("providers"):
                 with suppress(ConfigError):
@@ -73,8 +74,10 @@ def read_stack(path: str, read: Callable[[str], Source] = read_file) -> Stack:
         layer = layer_of(session_values, Origin(source))
         layer.findings += source.findings + findings
         stack.base.insert(0, layer)
-        if "env" in keys:
-            layer.findings += _add_envs(stack, *keys["env"])
+        seen: set[str] = set()
+        for key, envs in source.data.items():
+            if fold(key) == "env" and envs not in BLANK:
+                layer.findings += _add_envs(stack, envs, Origin(source, (key,)), seen)
         try:
             if "version" in keys:
                 _parse(FormatVersion(), *keys["version"])
@@ -109,17 +112,16 @@ def _file_keys(source: Source) -> tuple[dict[str, tuple[Any, Origin]], list[Find
     for key, value in source.data.items():
         if fold(key) in keys:
             findings.append(Origin(source, (key,)).stamp(duplicate(fold(key))))
-        elif fold(key) in FILE_KEYS and value is not None:
+        elif fold(key) in ("version", "extends") and value is not None:
             keys[fold(key)] = value, Origin(source, (key,))
     return keys, findings
 
 
-def _add_envs(stack: Stack, envs: Any, origin: Origin) -> list[Finding]:
-    envs = {} if envs in BLANK else envs
+def _add_envs(stack: Stack, envs: Any, origin: Origin, seen: set[str]) -> list[Finding]:
     if not isinstance(envs, dict):
         hint = "an environment is chosen with --env or EPCONFIG_ENV"
         return [origin.stamp(error(Code.INVALID_VALUE, "env", f"must be a table, not {shown(envs)}", hint))]
-    findings, seen = [], set()
+    findings = []
     for name, values in envs.items():
         place = origin.child(name)
         if fold(name) in seen:

@@ -7,7 +7,7 @@ from typing import Any
 from epconfig.config.source import BLANK, KeyPath, Origin
 from epconfig.errors import Finding
 from epconfig.options.kinds import Kind
-from epconfig.options.table import Named, Section, duplicate, option_name, options_of
+from epconfig.options.table import Named, Section, Table, duplicate, given, option_name, options_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class TreeReader:
     findings: list[Finding] = field(default_factory=list)
 
     def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
+        value = given(value) if isinstance(value, Table) else value  # An override made in code.
         # A YAML heading with nothing under it is an empty table, not an order to drop the layers below.
         if not isinstance(kind, Section | Named) or not (isinstance(value, Mapping) or value in BLANK):
             return Node(origin, value)

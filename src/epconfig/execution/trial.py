@@ -80,7 +80,10 @@ def _generated(declared: Any, usual: Sequence[int] | None, sizes: Mapping[str, i
         dimension if _is_fixed(dimension) else sizes.get(dimension, size)
         for dimension, size in zip(declared.shape, usual, strict=True)
     ]
-    if dtype.kind == "f":
-        return random.random(shape).astype(dtype)
-    # A one is a valid token, mask and length, where a random integer or a zero is often not.
-    return np.full(shape, "text" if dtype.kind == "O" else 1, dtype)
+    try:
+        if dtype.kind == "f":
+            return np.asarray(random.random(shape), dtype)
+        # A one is a valid token, mask and length, where a random integer or a zero is often not.
+        return np.full(shape, "text" if dtype.kind == "O" else 1, dtype)
+    except (MemoryError, ValueError):
+        raise BindingError(f"input {declared.name}, of shape {shape}, is too large to generate") from None

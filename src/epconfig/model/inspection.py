@@ -52,6 +52,12 @@ class Inspection:
 
     def check_data_folder(self) -> None:
         """onnxruntime would take same-named files from the working directory, whichever model they belong to."""
+        given, configured = self.model.external_data_dir, self.data_folder_setting
+        if given and configured and os.path.realpath(given) != os.path.realpath(configured):
+            raise ModelError(
+                f"external_data_dir is {given}, but a session entry says that external data is in {configured}: "
+                "keep one of the two"
+            )
         if self.data_folder is None and (files := self.data_files):
             raise ModelError(
                 f"{self.model} keeps its weights in {next(iter(files))}, but no folder is named for that file: "

@@ -24,6 +24,14 @@ class IgnoredFrom:
     version: str
 
 
+@dataclass(frozen=True)
+class RelativeOnlyBefore:
+    """Releases before this one can refuse an absolute path here."""
+
+    version: str
+    when: str
+
+
 class Needs:
     """The option acts only while at least one of these options of its table is on."""
 

@@ -28,6 +28,7 @@ from epconfig.options.table import Named
 AFFINITIES = "session.intra_op_thread_affinities"
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+LOAD_FORMAT = "session.load_model_format"
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -71,7 +72,7 @@ _FORMAT = Choice(("ONNX", "ORT"))
 _SAVING = Needs("optimized_model_filepath")
 _WITH_CONTEXT = Needs("ep.context_enable")
 _COUNTING_EXPERTS = Needs("session.enable_moe_expert_counting", "session.enable_moe_expert_statistics")
-_FRACTION = Pattern(r"[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?", "a number such as 0.9")
+_FRACTION = Pattern(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", "a number such as 0.9")
 
 # fmt: off
 _THREADS = [
@@ -97,14 +98,14 @@ _MEMORY = [
     _flag("session.use_env_allocators", "Use the allocators that are registered for the whole process."),
     _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
     _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
-    _entry("session.max_shape_override", Pattern(r"([^;]+:\s*\[[0-9, ]*\]\s*(;|$))+", "like a:[8,128];b:[8]"),
+    _entry("session.max_shape_override", Pattern(r"([^;]+: ?\[[0-9, ]*\] ?(;|$))+", "like a:[8,128];b:[8]"),
            "Input shapes to assume when scratch memory is estimated. Runs are not held to them.", "1.29"),
     _entry("session.collect_node_memory_stats_to_file", Location(Role.WRITES),
            "Write each node's memory use to this CSV file.", "1.21", RelativeTo("model")),
 ]
 
 _LOADING = [
-    _entry("session.load_model_format", _FORMAT, "The model's format, where its name and content should not decide."),
+    _entry(LOAD_FORMAT, _FORMAT, "The model's format, where its name and content should not decide."),
     _entry(EXTERNAL_DATA_FOLDER, Location(Role.READS_FOLDER), "The folder of the model's external data.", "1.21"),
     _flag("session.use_external_initializer_file_buffers_directly", "Do not copy external data given in memory.",
           "1.31"),

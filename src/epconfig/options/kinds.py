@@ -187,6 +187,7 @@ class Role(Enum):
     """What onnxruntime does with a path."""
 
     READS = "reads"
+    LOADS = "loads"
     WRITES = "writes"
     FILLS_FOLDER = "fills folder"
     READS_FOLDER = "reads folder"

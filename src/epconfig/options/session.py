@@ -98,7 +98,7 @@ class SessionSettings(Table):
     free_dimension_denotations: Annotated[dict[str, int], _DIMENSIONS] = Field(default_factory=dict)
     """The same, for dimensions that carry a denotation such as `DATA_BATCH`."""
 
-    custom_op_libraries: Annotated[list[str], Items(Location(Role.READS), ";")] = Field(default_factory=list)
+    custom_op_libraries: Annotated[list[str], Items(Location(Role.LOADS), ";")] = Field(default_factory=list)
     """Shared libraries that hold the model's custom operators."""
 
     entries: Annotated[dict[str, bool | int | str], CheckedEntries()] = Field(default_factory=dict)

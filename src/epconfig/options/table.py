@@ -202,6 +202,15 @@ def given(table: Table) -> dict[str, Any]:
     return {name: table.__dict__[name] for name in table._given_names()}
 
 
+def flattened(table: Table | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that was set, by dotted key."""
+    for name, value in (given(table) if isinstance(table, Table) else table).items():
+        if isinstance(value, Table | Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value.copy() if isinstance(value, list) else value
+
+
 def build(table: type[AnyTable], values: object) -> AnyTable:
     """A new table from a mapping, or an independent copy of another table."""
     try:

@@ -1,6 +1,6 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Count, Flag, Needs, Pointer, RelativeTo, Since
+from epconfig.options.declaration import Bytes, Count, Flag, Needs, Pointer, RelativeOnlyBefore, RelativeTo, Since
 from epconfig.options.kinds import Choice, Joined, Location, Pattern, Role, Text, Whole
 from epconfig.options.provider import GPUProviderOptions
 from epconfig.options.shapes import BOUNDS, PROFILE_TEXT
@@ -126,14 +126,16 @@ class TensorRTProviderOptions(GPUProviderOptions):
     """Read and write cached engines through the encryption library."""
 
     trt_engine_decryption_lib_path: Annotated[
-        str | None, Location(Role.READS), Needs("trt_engine_decryption_enable")
+        str | None, Location(Role.LOADS), Needs("trt_engine_decryption_enable")
     ] = None
     """That library. It must export `decrypt`; no engine is saved unless it exports `encrypt` too."""
 
     trt_weight_stripped_engine_enable: Flag = None
     """Cache engines without their weights, and fill them in from the ONNX model at each start."""
 
-    trt_onnx_model_folder_path: Annotated[str | None, Location(Role.READS_FOLDER)] = None
+    trt_onnx_model_folder_path: Annotated[
+        str | None, Location(Role.READS_FOLDER), RelativeOnlyBefore("1.27", when="it loads a context model")
+    ] = None
     """Where to find that ONNX model, if it is not beside the one being loaded."""
 
     trt_timing_cache_enable: Flag = None
@@ -162,7 +164,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_dla_core: Annotated[Count, Needs("trt_dla_enable")] = None
     """Which of those accelerators to use."""
 
-    trt_extra_plugin_lib_paths: Annotated[str | None, Joined(Location(Role.READS), ";")] = None
+    trt_extra_plugin_lib_paths: Annotated[str | None, Joined(Location(Role.LOADS), ";")] = None
     """TensorRT plugin libraries. A process loads only the first list that it is given."""
 
     trt_detailed_build_log: Flag = None

@@ -7,10 +7,12 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from epconfig.config.settings import Place
+from epconfig.errors import Code, Finding, error
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
 from epconfig.runtime.installed import VERSION, onnxruntime
 
@@ -66,6 +68,17 @@ def obstacle_in(
     if gpus and status and int(status[1]) in _CUDA_STATUS:
         return gpus[0], _describe(int(status[1]))
     return None
+
+
+def unloadable_libraries(places: Iterable[Place]) -> Iterator[Finding]:
+    """Only loading it shows that a library is on the loader path, and TensorRT just logs a plugin that is not."""
+    for place in places:
+        if place.is_on_loader_path and sys.platform == "linux":
+            try:
+                ctypes.CDLL(place.path)
+            except OSError as failure:
+                hint = "give its path, or put its folder on LD_LIBRARY_PATH"
+                yield error(Code.MISSING_FILE, place.key, f"names a library that does not load: {failure}", hint)
 
 
 def _library_of(name: str) -> Path:

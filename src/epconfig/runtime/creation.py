@@ -15,7 +15,7 @@ from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import SAVED_DATA_FILE
 from epconfig.options.releases import releases_in
-from epconfig.runtime.availability import NOT_LOADED, obstacle_in
+from epconfig.runtime.availability import NOT_LOADED, obstacle_in, unloadable_libraries
 from epconfig.runtime.failures import explain
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION
@@ -38,7 +38,8 @@ def create(setup: Setup, model: ModelData) -> Session:
     for provider in setup.providers:
         selection.try_provider(provider)
     active = selection.active
-    setup.provenance.enforce([*absent_inputs(active, model.path, "error"), *check_model(active, inspection)])
+    missing = [*absent_inputs(active, model.path, "error"), *unloadable_libraries(active.places(model.path))]
+    setup.provenance.enforce([*missing, *check_model(active, inspection)])
     while True:
         arguments = session_arguments(selection.active, inspection)
         try:
@@ -68,9 +69,11 @@ def _attempt(selection: Selection, inspection: Inspection, arguments: dict[str, 
 
 def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any]:
     inspection = inspect(setup, model) if model else None
+    if inspection:
+        inspection.check_data_folder()
     model_path = model.path if model else setup.model
     findings = [*_check_here(setup), *overwrites(setup, model_path, inspection)]
-    setup.provenance.enforce(findings + ([] if model_path or model else list(_may_overwrite(setup))))
+    setup.provenance.enforce([*findings, *(() if model else _saving_blind(setup))])
     # The folder may be for a provider that will not load, so failing to make it is no error yet.
     unmade = make_folders(setup.places(model_path), ExitStack())
     setup.provenance.enforce(replace(found, severity="warning") for found in unmade)
@@ -105,8 +108,14 @@ def _check_here(setup: Setup) -> Iterator[Finding]:
         yield error(Code.CONFLICTING_OPTIONS, "", predicate, "unset that variable")
 
 
-def _may_overwrite(setup: Setup) -> Iterator[Finding]:
+def _saving_blind(setup: Setup) -> Iterator[Finding]:
+    hint = "name the model: to_kwargs(model)"
     for place in setup.places(None):
-        if place.key.endswith(("optimized_model_filepath", SAVED_DATA_FILE)) and os.path.exists(place.path):
+        if not place.key.endswith(("optimized_model_filepath", SAVED_DATA_FILE)):
+            continue
+        if os.path.exists(place.path):
             predicate = f"would overwrite {place.path}, which may be the model that is about to be loaded"
-            yield error(Code.OVERWRITES_MODEL, place.key, predicate, "name the model: to_kwargs(model)")
+            yield error(Code.OVERWRITES_MODEL, place.key, predicate, hint)
+        else:
+            predicate = "is for an unknown model: its copy may lack external data, and is refused once it exists"
+            yield warning(Code.OVERWRITES_MODEL, place.key, predicate, hint)

@@ -6,6 +6,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import Code, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
+from epconfig.options.entries import LOAD_FORMAT
 from epconfig.options.session import native_entries
 from epconfig.runtime.installed import VERSION
 
@@ -43,9 +44,21 @@ def explain(failure: Exception, setup: Setup, inspection: Inspection) -> Epconfi
         except ModelError as cause:
             return cause
         if re.search("Protobuf parsing failed|ORT model verification failed", str(failure), re.IGNORECASE):
-            return damaged(inspection.model)
+            return _wrong_format(setup, inspection) or damaged(inspection.model)
         return ModelError(f"onnxruntime {VERSION} cannot load {inspection.model}: {cause_of(failure)}")
     return setup.provenance.failure(refused(key or "", failure))
+
+
+def _wrong_format(setup: Setup, inspection: Inspection) -> ModelError | None:
+    """A sound model that onnxruntime took for the other format."""
+    model, is_ort = inspection.model, inspection.graph is None
+    chosen = native_entries(setup.session).get(LOAD_FORMAT)
+    if chosen and (chosen == "ORT") != is_ort:
+        return ModelError(f"{model} is not in the {chosen} format, which {LOAD_FORMAT} asks for: remove that entry")
+    if not chosen and model.path and model.path.lower().endswith(".ort") != is_ort:
+        suffix = ".ort" if is_ort else ".onnx"
+        return ModelError(f"{model} has the wrong extension for its format: rename it to end in {suffix}")
+    return None
 
 
 def _key_named_in(message: str, setup: Setup) -> str | None:
