@@ -25,11 +25,11 @@ def layered(write):
             require: []
             session: {logid: from-base-dev, intra_op_num_threads: 9}
         """,
-        "shared/base.yaml",
+        "common/base.yaml",
     )
     return write(
         """
-        extends = "../shared/base.yaml"
+        extends = "../common/base.yaml"
         CUDA.gpu-mem-limit = "2GiB"
         session = { intra_op_num_threads = 2, logid = "from-file" }
         env.dev.session.intra_op_num_threads = 3
@@ -42,7 +42,7 @@ def test_each_of_the_five_layers_wins_over_those_below(layered, monkeypatch):
     def threads(path=layered, **layers):
         return epconfig.load(path, **layers).session.intra_op_num_threads
 
-    assert threads(layered.parents[1] / "shared/base.yaml") == 1
+    assert threads(layered.parents[1] / "common/base.yaml") == 1
     assert threads() == 2
     monkeypatch.setenv("EPCONFIG_ENV", "dev")
     assert threads() == 3
@@ -101,10 +101,10 @@ def test_a_finding_names_the_layer_that_the_value_came_from(write, monkeypatch):
 
 
 def test_a_path_starts_at_the_layer_that_names_it(write, tmp_path, monkeypatch):
-    write('providers = ["tensorrt", "cuda"]\nmodel = "../m.onnx"', "shared/base.toml")
+    write('providers = ["tensorrt", "cuda"]\nmodel = "../m.onnx"', "common/base.toml")
     path = write(
         r"""
-        extends = "../shared/base.toml"
+        extends = "../common/base.toml"
         [tensorrt]
         trt_engine_cache_path = "engines"
         trt_int8_calibration_table_name = "table.bin"
@@ -116,7 +116,7 @@ def test_a_path_starts_at_the_layer_that_names_it(write, tmp_path, monkeypatch):
         """,
         "app/config.toml",
     )
-    monkeypatch.chdir(tmp_path / "shared")
+    monkeypatch.chdir(tmp_path / "common")
     config = epconfig.load(os.path.relpath(path), overrides={"tensorrt.trt_timing_cache_path": "timings"})
     assert config.model == f"{tmp_path}/m.onnx"
     assert config.tensorrt.options == {
@@ -124,7 +124,7 @@ def test_a_path_starts_at_the_layer_that_names_it(write, tmp_path, monkeypatch):
         "trt_engine_cache_path": f"{tmp_path}/app/engines",
         "trt_int8_calibration_table_name": "table.bin",
         "trt_extra_plugin_lib_paths": rf"{tmp_path}/app/a.so;/opt/b.so;C:\c.dll;{os.path.expanduser('~')}/d.so",
-        "trt_timing_cache_path": f"{tmp_path}/shared/timings",
+        "trt_timing_cache_path": f"{tmp_path}/common/timings",
     }
     assert config.session.profile_file_prefix == f"{tmp_path}/app/traces/"
     assert config.session.entries == {"ep.context_file_path": f"{tmp_path}/app/context.onnx"}

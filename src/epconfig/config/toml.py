@@ -111,7 +111,9 @@ def _keys_in(text: str) -> Iterator[tuple[KeyPath, int]]:
         elif open_brackets and token in "]}":
             value_path = open_brackets.pop()[1]
             words = None
-        elif open_brackets[-1][0] + token == "{," if open_brackets else token == "\n":
+        elif token == "," and open_brackets and open_brackets[-1][0] == "{":
+            words = []  # The next key of an inline table follows.
+        elif token == "\n" and not open_brackets:
             words = []
         line += token.count("\n")
 
