@@ -37,8 +37,8 @@ def overwrites(setup: Setup, model_path: str | None, inspection: Inspection | No
     """Without an inspection, as where CI lacks the model, only the model's own path can be compared."""
     written = written_files(setup, model_path, inspection)
     sources = _sources(setup, model_path, inspection) if written else []
+    content = inspection.model.content if inspection else None
     for index, place in enumerate(written):
-        content = inspection.model.content if inspection else None
         if any(same_file(place.path, source) for source in sources) or (content and _holds(place.path, content)):
             predicate = f"would overwrite {place.path}, which is the model or its external data"
             yield error(Code.OVERWRITES_MODEL, place.key, predicate, "choose another name")

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from epconfig.config.setup import Setup
-from epconfig.options.entries import ENTRIES, RECORD_PLACEMENT, SAVE_FORMAT, SAVED_DATA_FILE, SAVED_DATA_THRESHOLD
+from epconfig.options.entries import (
+    ENTRIES,
+    RECORD_PLACEMENT,
+    SAVE_FORMAT,
+    SAVED_DATA_FILE,
+    SAVED_DATA_THRESHOLD,
+    is_taken_for_ort,
+)
 from epconfig.options.provider import GPUProviderOptions, short_name
 from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
@@ -42,7 +49,7 @@ def additions(setup: Setup) -> Iterator[Addition]:
 def saves_onnx(setup: Setup) -> bool:
     """Whether an optimized model is saved, and not in the .ort format, which holds all its weights."""
     saved, chosen = setup.session.optimized_model_filepath, native_entries(setup.session).get(SAVE_FORMAT)
-    return saved is not None and not (chosen == "ORT" if chosen else saved.lower().endswith(".ort"))
+    return saved is not None and not is_taken_for_ort(chosen, saved)
 
 
 def own_data_file(setup: Setup) -> str | None:

@@ -65,15 +65,20 @@ def _parse(path: str, text: str) -> Source:
 
 
 def _placed(finding: Finding, path: str, text: str) -> Finding:
-    finding = replace(finding, file=path, line=finding.line or 1)
-    if Code(finding.code) in (Code.SYNTAX_ERROR, Code.UNSUPPORTED_YAML) and finding.line:
-        lines = text.split("\n")
-        for number in range(min(finding.line, len(lines)), 0, -1):
-            for pattern, predicate in _STRAYS.items():
-                is_at_fault = number == finding.line or not finding.hint
-                if is_at_fault and re.search(pattern, lines[number - 1].partition("#")[0]):
-                    return replace(finding, hint=f"line {number} {predicate}")
-    return finding
+    line, hint = finding.line or 1, finding.hint
+    if Code(finding.code) in (Code.SYNTAX_ERROR, Code.UNSUPPORTED_YAML):
+        # The parser's own hint yields only to a stray on that very line.
+        hint = _last_stray(text, first_line=line if hint else 1, last_line=line) or hint
+    return replace(finding, file=path, line=line, hint=hint)
+
+
+def _last_stray(text: str, first_line: int, last_line: int) -> str | None:
+    lines = enumerate(text.split("\n")[first_line - 1 : last_line], start=first_line)
+    for number, line in reversed(list(lines)):
+        for pattern, predicate in _STRAYS.items():
+            if re.search(pattern, line.partition("#")[0]):
+                return f"line {number} {predicate}"
+    return None
 
 
 def _unreadable(predicate: str, hint: str | None = None, line: int | None = None) -> ConfigError:

@@ -1,5 +1,6 @@
 """A place that values come from, and the way back from a value to its line."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,11 @@ KeyPath = tuple[str, ...]
 
 BLANK = (None, "")
 """What stands under a YAML heading that has nothing under it, or null."""
+
+
+def is_table(value: object) -> bool:
+    """A heading with nothing under it is an empty table, not an order to drop the layers below."""
+    return isinstance(value, Mapping) or value in BLANK
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 from epconfig.config import limits
 from epconfig.config.files import read_file
 from epconfig.config.schema import FormatVersion, SessionConfig
-from epconfig.config.source import BLANK, Origin, Source
+from epconfig.config.source import Origin, Source, is_table
 from epconfig.config.tree import Node, TreeReader
 from epconfig.errors import Code, ConfigError, Finding, error, under
 from epconfig.options.kinds import Kind, Location, Role, shown
@@ -76,7 +76,7 @@ def read_stack(path: str, read: Callable[[str], Source] = read_file) -> Stack:
         stack.base.insert(0, layer)
         seen: set[str] = set()
         for key, envs in source.data.items():
-            if fold(key) == "env" and envs not in BLANK:
+            if fold(key) == "env":
                 layer.findings += _add_envs(stack, envs, Origin(source, (key,)), seen)
         try:
             if "version" in keys:
@@ -118,15 +118,15 @@ def _file_keys(source: Source) -> tuple[dict[str, tuple[Any, Origin]], list[Find
 
 
 def _add_envs(stack: Stack, envs: Any, origin: Origin, seen: set[str]) -> list[Finding]:
-    if not isinstance(envs, dict):
+    if not is_table(envs):
         hint = "an environment is chosen with --env or EPCONFIG_ENV"
         return [origin.stamp(error(Code.INVALID_VALUE, "env", f"must be a table, not {shown(envs)}", hint))]
     findings = []
-    for name, values in envs.items():
+    for name, values in (envs or {}).items():
         place = origin.child(name)
         if fold(name) in seen:
             findings.append(place.stamp(duplicate(f"env.{name}")))
-        elif values not in BLANK and not isinstance(values, dict):
+        elif not is_table(values):
             hint = "put settings under a name, as in [env.dev]"
             found = error(Code.INVALID_VALUE, f"env.{name}", f"must be a table, not {shown(values)}", hint)
             findings.append(place.stamp(found))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from epconfig.config.source import BLANK, KeyPath, Origin
+from epconfig.config.source import KeyPath, Origin, is_table
 from epconfig.errors import Finding
 from epconfig.options.kinds import Kind
 from epconfig.options.table import Named, Section, Table, duplicate, given, option_name, options_of
@@ -24,8 +24,7 @@ class TreeReader:
 
     def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
         value = given(value) if isinstance(value, Table) else value  # An override made in code.
-        # A YAML heading with nothing under it is an empty table, not an order to drop the layers below.
-        if not isinstance(kind, Section | Named) or not (isinstance(value, Mapping) or value in BLANK):
+        if not isinstance(kind, Section | Named) or not is_table(value):
             return Node(origin, value)
         children: dict[str, Node] = {}
         for name, inner_kind, written, inner in _entries(kind, value or {}):

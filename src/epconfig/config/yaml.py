@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from epconfig.config import limits
-from epconfig.config.source import BLANK, KeyPath, Source
+from epconfig.config.source import BLANK, KeyPath, Source, is_table
 from epconfig.errors import Code, ConfigError, Finding, error
 from epconfig.options.kinds import BACKSLASH_HINT, shown
 from epconfig.options.table import duplicate
@@ -37,7 +37,7 @@ class YamlSource(Source):
 
 def read_yaml(name: str, folder: str, text: str) -> Source:
     data, findings = parse_yaml(text)
-    if data not in BLANK and not isinstance(data, dict):
+    if not is_table(data):
         predicate = f"the file must hold keys and values, not {shown(data)}"
         raise ConfigError([error(Code.UNSUPPORTED_YAML, "", predicate, "each line needs the form `key: value`")])
     return YamlSource(name, folder, data or {}, [replace(found, file=name) for found in findings])

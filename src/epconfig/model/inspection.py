@@ -34,7 +34,7 @@ class Inspection:
         beside_model = self.model.path and os.path.dirname(self.model.path)
         return self.model.external_data_dir or self.data_folder_setting or beside_model
 
-    @property
+    @cached_property
     def data_files(self) -> dict[str, int]:
         """The path of each external data file, with the least size that it can have."""
         if self.model.content is not None and _EXTERNAL_DATA_MARK not in self.model.content:

@@ -248,6 +248,11 @@ _ATTRIBUTES = {
 } | {"session.log_id": "logid"}
 
 
+def is_taken_for_ort(format_entry: str | None, path: str) -> bool:
+    """How onnxruntime picks a file's format, to load or to save: by the entry if it is set, or else by the name."""
+    return format_entry == "ORT" if format_entry else path.lower().endswith(".ort")
+
+
 def entry_option(name: str) -> Option | None:
     for prefix, since in OPEN_FAMILIES.items():
         if name.startswith(prefix):

@@ -6,7 +6,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import Code, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
-from epconfig.options.entries import LOAD_FORMAT
+from epconfig.options.entries import LOAD_FORMAT, is_taken_for_ort
 from epconfig.options.session import native_entries
 from epconfig.runtime.installed import VERSION
 
@@ -53,12 +53,13 @@ def _wrong_format(setup: Setup, inspection: Inspection) -> ModelError | None:
     """A sound model that onnxruntime took for the other format."""
     model, is_ort = inspection.model, inspection.graph is None
     chosen = native_entries(setup.session).get(LOAD_FORMAT)
-    if chosen and (chosen == "ORT") != is_ort:
+    # Bytes have no name to mislead onnxruntime, which then goes by their content.
+    if not (chosen or model.path) or is_taken_for_ort(chosen, model.path or "") == is_ort:
+        return None
+    if chosen:
         return ModelError(f"{model} is not in the {chosen} format, which {LOAD_FORMAT} asks for: remove that entry")
-    if not chosen and model.path and model.path.lower().endswith(".ort") != is_ort:
-        suffix = ".ort" if is_ort else ".onnx"
-        return ModelError(f"{model} has the wrong extension for its format: rename it to end in {suffix}")
-    return None
+    suffix = ".ort" if is_ort else ".onnx"
+    return ModelError(f"{model} has the wrong extension for its format: rename it to end in {suffix}")
 
 
 def _key_named_in(message: str, setup: Setup) -> str | None:
