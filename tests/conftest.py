@@ -66,7 +66,12 @@ def write(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def minilm():
+def download():
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return hf_hub_download
+
+
+@pytest.fixture(scope="session")
+def minilm(download):
+    return download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import epconfig
-from epconfig.errors import Code
+from epconfig.codes import Code
 from tests.support.models import DEMO, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,48 +1,12 @@
-"""Findings, their codes, and the exceptions that carry them."""
+"""Findings, and the exceptions that carry them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any, Literal
 
+from epconfig.codes import Code
+
 Severity = Literal["error", "warning", "info"]
-
-
-class Code(Enum):
-    """What kind of thing a finding reports. Users filter on the values, so a released one never changes."""
-
-    UNREADABLE_FILE = "unreadable-file"
-    SYNTAX_ERROR = "syntax-error"
-    UNSUPPORTED_YAML = "unsupported-yaml"
-    LIMIT_EXCEEDED = "limit-exceeded"
-    DUPLICATE_KEY = "duplicate-key"
-    EXTENDS_CYCLE = "extends-cycle"
-    UNKNOWN_ENV = "unknown-env"
-    NOTHING_TO_CHECK = "nothing-to-check"
-    UNKNOWN_OPTION = "unknown-option"
-    UNKNOWN_PROVIDER = "unknown-provider"
-    UNSETTABLE_OPTION = "unsettable-option"
-    LIBRARY_ONLY = "library-only"
-    MISSING_KEY = "missing-key"
-    INVALID_VALUE = "invalid-value"
-    AMBIGUOUS_VALUE = "ambiguous-value"
-    SUSPICIOUS_VALUE = "suspicious-value"
-    IGNORED_OPTION = "ignored-option"
-    CONFLICTING_OPTIONS = "conflicting-options"
-    UNSUPPORTED_RELEASE = "unsupported-release"
-    DUPLICATE_PROVIDER = "duplicate-provider"
-    PROVIDER_ORDER = "provider-order"
-    REQUIRE_NOT_LISTED = "require-not-listed"
-    DEVICE_MISMATCH = "device-mismatch"
-    INVALID_PROFILE = "invalid-profile"
-    MISSING_FILE = "missing-file"
-    OVERWRITES_MODEL = "overwrites-model"
-    UNWRITABLE_PATH = "unwritable-path"
-    INVALID_MODEL = "invalid-model"
-    MODEL_MISMATCH = "model-mismatch"
-    NO_SUCH_DEVICE = "no-such-device"
-    REFUSED_BY_RUNTIME = "refused-by-runtime"
-    NOT_APPLIED = "not-applied"
 
 
 @dataclass(frozen=True)
@@ -79,6 +43,11 @@ def error(code: Code, key: str, predicate: str, hint: str | None = None) -> Find
 def warning(code: Code, key: str, predicate: str, hint: str | None = None) -> Finding:
     """A warning whose message is the key followed by `predicate`."""
     return replace(error(code, key, predicate, hint), severity="warning")
+
+
+def info(code: Code, key: str, predicate: str, hint: str | None = None) -> Finding:
+    """Advice whose message is the key followed by `predicate`."""
+    return replace(error(code, key, predicate, hint), severity="info")
 
 
 def under(table: str, findings: Iterable[Finding]) -> list[Finding]:

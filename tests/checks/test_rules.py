@@ -1,7 +1,6 @@
 import pytest
 
-import epconfig
-from tests.support.models import matmul
+from tests.support.findings import verdict
 
 GPU = 'providers = ["tensorrt", "cuda", "cpu"]\n'
 PROFILE = "{ min = [1, 64], opt = [2, 64], max = [4, 64] }"
@@ -10,10 +9,6 @@ PROFILE = "{ min = [1, 64], opt = [2, 64], max = [4, 64] }"
 def profiles(smallest, usual, largest):
     bounds = {"min": smallest, "opt": usual, "max": largest}
     return GPU + "".join(f'tensorrt.trt_profile_{bound}_shapes = "{text}"\n' for bound, text in bounds.items() if text)
-
-
-def verdict(path, **options):
-    return [f"{found.severity} {found.code} {found.key}" for found in epconfig.validate(path, **options)]
 
 
 @pytest.mark.parametrize(
@@ -72,6 +67,68 @@ def verdict(path, **options):
             GPU + 'onnxruntime = "1.26"\ntensorrt.trt_onnx_model_folder_path = "."',
             "warning unsupported-release tensorrt.trt_onnx_model_folder_path",
         ),
+        (GPU + 'cuda.cudnn_conv_algo_search = "default"', "warning suspicious-value cuda.cudnn_conv_algo_search"),
+        (GPU + "cuda.do_copy_in_default_stream = 0", "warning suspicious-value cuda.do_copy_in_default_stream"),
+        (GPU + "cuda.sdpa_kernel = 1025", "warning suspicious-value cuda.sdpa_kernel"),
+        (GPU + "cuda.enable_cuda_graph = true", "error graph-capture cuda.enable_cuda_graph"),
+        (GPU + "tensorrt.trt_int8_enable = true", "info int8-calibration tensorrt.trt_int8_enable"),
+        (
+            GPU + "tensorrt.trt_build_heuristics_enable = 1",
+            "warning ignored-option tensorrt.trt_build_heuristics_enable",
+        ),
+        (GPU + 'tensorrt.trt_tactic_sources = "+cudnn"', "warning ignored-option tensorrt.trt_tactic_sources"),
+        (
+            GPU + 'tensorrt.trt_tactic_sources = "-JIT_CONVOLUTIONS"',
+            "warning ignored-option tensorrt.trt_tactic_sources",
+        ),
+        (GPU + 'tensorrt.trt_ep_context_file_path = "c"', "warning ignored-option tensorrt.trt_ep_context_file_path"),
+        (
+            GPU + 'tensorrt = { trt_timing_cache_enable = true, trt_engine_cache_prefix = "m" }',
+            "warning ignored-option tensorrt.trt_engine_cache_prefix",
+        ),
+        (
+            GPU
+            + 'tensorrt = { trt_timing_cache_enable = 1, trt_timing_cache_path = "t", trt_engine_cache_path = "e" }',
+            "warning ignored-option tensorrt.trt_engine_cache_path",
+        ),
+        (
+            GPU + "tensorrt = { trt_dump_ep_context_model = true, trt_engine_cache_enable = false }",
+            "warning ignored-option tensorrt.trt_engine_cache_enable",
+        ),
+        (
+            GPU + "tensorrt = { trt_engine_cache_enable = true, trt_engine_decryption_enable = true }",
+            "error conflicting-options tensorrt.trt_engine_decryption_enable",
+        ),
+        (
+            GPU + 'session.optimized_model_filepath = "saved.onnx"',
+            "error conflicting-options session.optimized_model_filepath",
+        ),
+        (GPU + "session.entries.ep.context_enable = 1", "warning ignored-option session.entries.ep.context_enable"),
+        (GPU + 'session.execution_order = "memory_efficient"', "warning suspicious-value session.execution_order"),
+        (
+            GPU + "session = { use_per_session_threads = false, intra_op_num_threads = 4 }",
+            "warning ignored-option session.intra_op_num_threads",
+        ),
+        (
+            GPU + "session.entries.session.inter_op = { allow_spinning = false, spin_duration_us = 50 }",
+            "warning ignored-option session.entries.session.inter_op.spin_duration_us",
+        ),
+        (
+            GPU + 'session.entries.optimization.disable_specified_optimizers = ["NchwcTransformer", "constantfolding"]',
+            "warning ignored-option session.entries.optimization.disable_specified_optimizers",
+        ),
+        (
+            GPU + 'session.entries.session = { layer_assignment_settings = "a", name_based_layer_assignment = "b" }',
+            "error conflicting-options session.entries.session.name_based_layer_assignment",
+        ),
+        (
+            GPU + f'onnxruntime = ">=1.21"\nsession.unchecked.{"k" * 129} = 1',
+            f"error unsupported-release session.unchecked.{'k' * 129}",
+        ),
+        (
+            GPU + 'onnxruntime = "1.22"\nsession = { graph_optimization_level = "none", free_dimensions.n = 1 }',
+            "warning unsupported-release session.free_dimensions",
+        ),
         (GPU + 'model = "absent.onnx"', "warning missing-file model"),
         (
             GPU + 'tensorrt = { trt_int8_enable = true, trt_int8_calibration_table_name = "absent" }',
@@ -87,6 +144,13 @@ def test_a_mistake_gets_its_one_finding(write, text, expected):
     "text",
     [
         GPU + "device_id = 1",
+        GPU + "cuda = { sdpa_kernel = -1, do_copy_in_default_stream = true }",
+        GPU + "cuda.enable_cuda_graph = true\ntensorrt.trt_cuda_graph_enable = true",
+        GPU + 'tensorrt.trt_tactic_sources = "-CUDNN,+EDGE_MASK_CONVOLUTIONS"',
+        GPU + 'tensorrt = { trt_timing_cache_enable = true, trt_engine_cache_path = "e" }',
+        GPU + "session.entries.session.intra_op.spin_duration_us = 50",
+        GPU + 'session.entries.optimization.disable_specified_optimizers = "ConstantFolding;EliminateIdentity"',
+        'providers = ["cuda"]\nsession.optimized_model_filepath = "saved.onnx"\ncuda.enable_cuda_graph = true',
         GPU + "cuda.tunable_op_tuning_enable = false",
         GPU + 'tensorrt = { trt_engine_cache_enable = true, trt_engine_cache_path = "not/made/yet" }',
         GPU + 'tensorrt = { trt_dump_ep_context_model = true, trt_engine_cache_path = "e" }',
@@ -115,43 +179,3 @@ def test_the_releases_that_are_asked_for_replace_those_of_the_file(write):
     path = write(GPU + 'onnxruntime = "1.32"\ntensorrt.trt_bf16_enable = true')
     assert verdict(path, onnxruntime="1.22") == ["error unsupported-release tensorrt.trt_bf16_enable"]
     assert verdict(path, onnxruntime="1.23") == []
-
-
-@pytest.mark.parametrize(
-    ("setting", "expected"),
-    [
-        (f"shapes.x = {PROFILE}", []),
-        (f"shapes.p = {PROFILE}", []),
-        (f"shapes.xx = {PROFILE}", ["warning model-mismatch shapes.xx"]),
-        ("shapes.x = { min = [1], opt = [1], max = [1] }", ["error model-mismatch shapes.x"]),
-        ("session.free_dimensions.batch = 2\nsession.free_dimension_denotations.data_batch = 2", []),
-        ("session.free_dimensions.bacth = 2", ["warning model-mismatch session.free_dimensions.bacth"]),
-        ('session.optimized_model_filepath = "m.onnx"', ["error overwrites-model session.optimized_model_filepath"]),
-        ('session.optimized_model_filepath = "w.bin"', ["error overwrites-model session.optimized_model_filepath"]),
-        ('session.entries.ep.context_file_path = "m.onnx"', []),
-        (
-            'session.entries.ep = { context_file_path = "m.onnx", context_enable = true }',
-            ["error overwrites-model session.entries.ep.context_file_path"],
-        ),
-    ],
-)
-def test_settings_are_held_against_the_model(write, tmp_path, setting, expected):
-    assert verdict(write(GPU + setting), model=matmul(tmp_path / "m.onnx", data_file="w.bin")) == expected
-
-
-def test_saving_over_a_model_that_ci_lacks_is_still_an_error(write):
-    path = write(GPU + 'model = "m.onnx"\nsession.optimized_model_filepath = "sub/../m.onnx"')
-    assert verdict(path) == ["warning missing-file model", "error overwrites-model session.optimized_model_filepath"]
-    with pytest.raises(epconfig.ConfigError, match="overwrites-model"):
-        epconfig.load(path)
-
-
-def test_a_damaged_model_is_an_error_but_one_that_was_not_fetched_is_a_warning(write, tmp_path):
-    path = write(GPU + 'model = "m.onnx"')
-    matmul(tmp_path / "m.onnx", data_file="w.bin")
-    write(b"short", "w.bin")
-    assert verdict(path) == ["error invalid-model model"]
-    (tmp_path / "w.bin").unlink()
-    assert verdict(path) == ["warning missing-file model"]
-    write("version https://git-lfs.github.com/spec/v1\n", "m.onnx")
-    assert verdict(path) == ["warning missing-file model"]

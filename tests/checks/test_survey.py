@@ -1,3 +1,5 @@
+import pytest
+
 import epconfig
 from epconfig.checks.survey import survey
 from tests.support.findings import summary
@@ -72,3 +74,23 @@ def test_a_base_that_can_be_deployed_answers_for_its_own_mistakes(write, tmp_pat
     write('providers = ["cpu"]\nrequire = ["cuda"]\ntensorrt.trt_fp16_enable = true', "prod.toml")
     write('extends = "prod.toml"\nrequire = []', "dev.toml")
     assert summary(epconfig.validate(tmp_path)) == [("require-not-listed", "require"), ("ignored-option", "tensorrt")]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_checked"),
+    [
+        ("providers:\n  docker: {watch: true}", False),
+        ("apiVersion: 1\nproviders:\n- name: dashboards", False),
+        ("provider:\n  name: aws", False),
+        ("model: m.onnx\nepochs: 3", False),
+        ("session: {timeout: 3}", False),
+        ("providers:\n- cuda: {device_id: 0}", True),
+        ("provider: cuda", True),
+        ("providers: []", True),
+        ("model: m.onnx", True),
+        ("session: {intra_op_num_threads: 2}", True),
+    ],
+)
+def test_only_what_is_plainly_another_tools_is_passed_over(write, tmp_path, text, is_checked):
+    write(text, "some.yaml")
+    assert survey([str(tmp_path)], None, None).checked == is_checked

@@ -50,7 +50,7 @@ def test_validate_as_json(write):
                 "code": "invalid-value",
                 "key": "device_id",
                 "message": "device_id must be 0 or more, not -1",
-                "hint": None,
+                "hint": "`epconfig explain device_id` says what it takes",
             }
         ]
     }

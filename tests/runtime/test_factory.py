@@ -1,3 +1,4 @@
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -185,3 +186,21 @@ def test_the_tensorrt_sample_creates_a_session_for_minilm(minilm, tmp_path):
     report = epconfig.create_session(ROOT / "configs/tensorrt.toml", minilm, overrides=overrides).report
     assert (len(report.providers), report.skipped) == (3, [])
     assert report.placement is None or report.placement[CUDA] > report.placement[CPU]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs the process's processors")
+def test_threads_are_held_against_the_processors_at_creation(caplog):
+    usable = sorted(os.sched_getaffinity(0))
+    SessionFactory(["cpu"], session={"intra_op_num_threads": len(usable)}).create(RELU)
+    assert caplog.messages == []
+    SessionFactory(["cpu"], session={"intra_op_num_threads": len(usable) + 1}).create(RELU)
+    assert "will contend" in caplog.text
+    for processor, is_absent in ((usable[-1] + 1, False), (usable[-1] + 2, True)):
+        entries = {"session.intra_op_thread_affinities": str(processor)}
+        SessionFactory(["cpu"], session={"intra_op_num_threads": 2, "entries": entries}).create(RELU)
+        assert ("may use no processor" in caplog.text) == is_absent
+
+
+def test_a_stream_for_only_one_of_two_gpu_providers_is_a_warning(caplog):
+    SessionFactory.with_tensorrt(cuda=CUDAProviderOptions(user_compute_stream=4096))
+    assert "cuda.user_compute_stream is not passed on to tensorrt" in caplog.text

@@ -4,7 +4,7 @@ from logging.handlers import BufferingHandler
 
 import pytest
 
-from epconfig import ConfigError
+from epconfig import ConfigError, validate
 
 
 def refused(call, *arguments, **keywords):
@@ -16,6 +16,10 @@ def refused(call, *arguments, **keywords):
 
 def summary(findings):
     return [(found.code, found.key) for found in findings]
+
+
+def verdict(path, **options):
+    return [f"{found.severity} {found.code} {found.key}" for found in validate(path, **options)]
 
 
 @contextmanager

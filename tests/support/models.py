@@ -31,6 +31,9 @@ def save(path, graph):
 
 
 RELU = parse("relu (float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()
+BRANCHING = """g (float[2] x, bool c) => (float[2] y) {
+    y = If(c) <then_branch = t () => (float[2] a) { a = Relu(x) }, else_branch = e () => (float[2] b) { b = Abs(x) }>
+}"""
 X = np.ones((2, 64), np.float32)
 
 

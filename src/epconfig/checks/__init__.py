@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import options, providers, session, shapes, unused
+from epconfig.checks import cuda, options, providers, session, shapes, tensorrt, unused
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 
@@ -11,12 +11,17 @@ _RULES = (
     providers.required_are_listed,
     providers.order,
     providers.same_device,
+    providers.same_stream,
     options.needs_are_met,
     options.open_families,
     options.cpu_takes_none,
-    options.memory_limit_is_plausible,
-    options.cache_beside_context_model,
-    options.user_stream,
+    options.cautions,
+    cuda.values_are_plausible,
+    cuda.user_stream,
+    tensorrt.caches,
+    tensorrt.tactics,
+    session.optimizers_exist,
+    session.one_layer_assignment,
     session.cpu_fallback,
     session.inter_op_threads,
     session.affinities,

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from epconfig.checks.model import inspect
+from epconfig.codes import Code
 from epconfig.config.additions import own_data_file
 from epconfig.config.settings import Place
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, ModelError, Severity, error
+from epconfig.errors import Finding, ModelError, Severity, error
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.kinds import Role

@@ -1,20 +1,14 @@
-"""Settings that name things in the model. onnxruntime passes over a name that matches nothing."""
+"""The rules that depend on the model, or on which providers load. Each reads the graph only if it applies."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from epconfig.checks.shapes import written_bounds
+from epconfig.checks import capture, cuda, dimensions, profiles, tensorrt
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error, warning
+from epconfig.errors import Finding
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import EXTERNAL_DATA_FOLDER
-from epconfig.options.names import suggest
-from epconfig.options.provider import profile_keys, short_name
 from epconfig.options.session import native_entries
-
-if TYPE_CHECKING:
-    from epconfig.model.graph import Graph
 
 
 def inspect(setup: Setup, model: ModelData) -> Inspection:
@@ -22,43 +16,20 @@ def inspect(setup: Setup, model: ModelData) -> Inspection:
 
 
 def check_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
-    """Reads the graph only if a setting names something in it."""
-    profiles = list(_profiles(setup))
-    is_needed = profiles or setup.session.free_dimensions or setup.session.free_dimension_denotations
-    if is_needed and (graph := inspection.graph):
-        yield from _free_dimensions(setup, graph)
-        for key, name, rank in profiles:
-            yield from _profile(graph, key, name, rank)
+    """Mistakes that onnxruntime would not stop on."""
+    yield from dimensions.names_exist(setup, inspection)
+    yield from profiles.fit_the_inputs(setup, inspection)
+    yield from tensorrt.excluded_operators(setup, inspection)
 
 
-def _profiles(setup: Setup) -> Iterator[tuple[str, str, int]]:
-    """The key, tensor name and rank of each profile that will be sent."""
-    for provider in setup.providers:
-        if keys := profile_keys(provider):
-            for name, profile in setup.shapes.items():
-                yield f"shapes.{name}", name, len(profile.min)
-            for smallest in written_bounds(provider)[:1]:
-                for name, shapes in smallest.items():
-                    yield f"{short_name(provider)}.{keys[0]}", name, len(shapes[0])
-
-
-def _profile(graph: "Graph", key: str, name: str, rank: int) -> Iterator[Finding]:
-    if name not in graph.inputs and name not in graph.inner_tensors:  # A tensor that feeds a subgraph may have one.
-        predicate = f"is ignored for {name}: the model has no such input"
-        yield warning(Code.MODEL_MISMATCH, key, predicate, suggest(name, graph.inputs))
-    # For an input that holds a shape, the profile's numbers are its values, one for each element.
-    elif (dimensions := graph.inputs.get(name)) and rank != len(dimensions) and dimensions != [rank]:
-        predicate = f"gives {name} {rank} dimensions, but in the model it has {len(dimensions)}"
-        yield error(Code.MODEL_MISMATCH, key, predicate, "write every dimension, the fixed ones too")
-
-
-def _free_dimensions(setup: Setup, graph: "Graph") -> Iterator[Finding]:
-    predicate = "is ignored: no input of the model has such a dimension"
-    for name in setup.session.free_dimensions:
-        if name not in graph.dimension_names:
-            key = f"session.free_dimensions.{name}"
-            yield warning(Code.MODEL_MISMATCH, key, predicate, suggest(name, graph.dimension_names))
-    for name in setup.session.free_dimension_denotations:
-        if name.lower() not in map(str.lower, graph.denotations):  # onnxruntime ignores their case.
-            key = f"session.free_dimension_denotations.{name}"
-            yield warning(Code.MODEL_MISMATCH, key, predicate, suggest(name, graph.denotations))
+def forecast(setup: Setup, inspection: Inspection | None) -> Iterator[Finding]:
+    """What will go wrong once these providers load. At creation, onnxruntime has the last word on the errors."""
+    yield from capture.has_the_whole_graph(setup)
+    yield from tensorrt.can_start(setup)
+    yield from tensorrt.context_model(setup, inspection)
+    yield from tensorrt.int8_has_scales(setup, inspection)
+    if inspection:
+        yield from dimensions.sizes_agree(setup, inspection)
+        yield from profiles.cover_the_dynamic_inputs(setup, inspection)
+        yield from capture.suits_the_model(setup, inspection)
+        yield from cuda.cudnn_is_allowed(setup, inspection)

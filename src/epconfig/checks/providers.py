@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error, warning
+from epconfig.errors import Finding, error, warning
+from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.provider import GPUProviderOptions, short_name
+from epconfig.options.tensorrt import TensorRTProviderOptions
 
 
 def listed_once(setup: Setup) -> Iterator[Finding]:
@@ -41,3 +44,11 @@ def same_device(setup: Setup) -> Iterator[Finding]:
         *others, last = sorted(devices, key=devices.__getitem__)
         predicate = f"is {devices[last]}, but {others[0]} is on device {devices[others[0]]}"
         yield warning(Code.DEVICE_MISMATCH, f"{last}.device_id", predicate, "set one device_id at the top level")
+
+
+def same_stream(setup: Setup) -> Iterator[Finding]:
+    cuda, tensorrt = setup.listed(CUDAProviderOptions), setup.listed(TensorRTProviderOptions)
+    if cuda and tensorrt and bool(cuda.user_compute_stream) != bool(tensorrt.user_compute_stream):
+        owner, other = ("cuda", "tensorrt") if cuda.user_compute_stream else ("tensorrt", "cuda")
+        predicate = f"is not passed on to {other}, which would work on a stream of its own"
+        yield warning(Code.DEVICE_MISMATCH, f"{owner}.user_compute_stream", predicate, "set it on both")

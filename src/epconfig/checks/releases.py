@@ -1,17 +1,28 @@
-"""Settings that a release of onnxruntime does not have."""
+"""Settings and model formats that a release of onnxruntime does not have."""
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error, warning
+from epconfig.errors import Finding, error, warning
 from epconfig.options.declaration import IgnoredFrom, RelativeOnlyBefore, Since
+from epconfig.options.entries import LONGEST_KEY, LONGEST_VALUE
 from epconfig.options.kinds import shown
-from epconfig.options.releases import Release
+from epconfig.options.releases import NEWEST, NEWEST_IR, NEWEST_OPSETS, Release
+from epconfig.options.session import native_entries
+
+if TYPE_CHECKING:
+    from epconfig.model.graph import Graph
+
+_ALWAYS_FIXES_DIMENSIONS = Release(1, 23)
 
 
 def check_releases(setup: Setup, releases: Sequence[Release], *, unlisted: bool = True) -> Iterator[Finding]:
     oldest, newest = min(releases), max(releases)
+    yield from _entry_lengths(setup, oldest)
+    yield from _unoptimized_free_dimensions(setup, oldest)
     for setting in setup.settings(unlisted=unlisted):
         since, ignored = setting.option.mark(Since), setting.option.mark(IgnoredFrom)
         if not setting.checked:
@@ -32,3 +43,34 @@ def check_releases(setup: Setup, releases: Sequence[Release], *, unlisted: bool 
         if ignored and newest >= Release.of(ignored.version):
             predicate = f"does nothing from onnxruntime {ignored.version} on"
             yield warning(Code.IGNORED_OPTION, setting.key, predicate, "remove it")
+
+
+def check_model_format(graph: "Graph", oldest: Release) -> Iterator[Finding]:
+    formats = [("IR version", graph.ir_version, NEWEST_IR)]
+    formats += [(f"{name} opset", graph.opsets.get(name, 0), ceiling) for name, ceiling in NEWEST_OPSETS.items()]
+    for name, version, ceiling in formats:
+        if version > (most := ceiling.at(oldest)):
+            first = ceiling.first_with(version)
+            later = f", or use onnxruntime {first} or later" if first else f"; no release up to {NEWEST} has {version}"
+            predicate = f"has {name} {version}, which onnxruntime {oldest} cannot load"
+            yield error(Code.UNSUPPORTED_RELEASE, "model", predicate, f"export it with {name} {most} or lower{later}")
+
+
+def _entry_lengths(setup: Setup, oldest: Release) -> Iterator[Finding]:
+    for name, value in native_entries(setup.session).items():
+        for part, text, ceiling in (("key", name, LONGEST_KEY), ("value", value, LONGEST_VALUE)):
+            if (length := len(text.encode())) > ceiling.at(oldest):
+                predicate = (
+                    f"has a {part} of {length} bytes; onnxruntime {oldest} refuses one over {ceiling.at(oldest)}"
+                )
+                hint = f"shorten it, or use onnxruntime {ceiling.first_with(length)} or later"
+                yield error(Code.UNSUPPORTED_RELEASE, setup.entry_key(name), predicate, hint)
+
+
+def _unoptimized_free_dimensions(setup: Setup, oldest: Release) -> Iterator[Finding]:
+    if setup.session.graph_optimization_level == "disabled" and oldest < _ALWAYS_FIXES_DIMENSIONS:
+        for name in ("free_dimensions", "free_dimension_denotations"):
+            if getattr(setup.session, name):
+                predicate = f"is ignored by onnxruntime {oldest} while graph_optimization_level is disabled"
+                hint = f'use the level "basic", or onnxruntime {_ALWAYS_FIXES_DIMENSIONS} or later'
+                yield warning(Code.UNSUPPORTED_RELEASE, f"session.{name}", predicate, hint)

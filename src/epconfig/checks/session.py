@@ -1,10 +1,19 @@
 """Session settings that depend on each other, or on the providers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error, warning
-from epconfig.options.entries import AFFINITIES, DISABLE_CPU_FALLBACK
+from epconfig.errors import Finding, error, warning
+from epconfig.options.entries import (
+    AFFINITIES,
+    DISABLE_CPU_FALLBACK,
+    DISABLED_OPTIMIZERS,
+    LAYERS_BY_ANNOTATION,
+    LAYERS_BY_NAME,
+)
+from epconfig.options.names import all_of, counted, suggest
+from epconfig.options.optimizers import OPTIMIZERS
 
 
 def cpu_fallback(setup: Setup) -> Iterator[Finding]:
@@ -30,3 +39,31 @@ def affinities(setup: Setup) -> Iterator[Finding]:
                 f"needs intra_op_num_threads = {needed}",
                 "it takes one group for each thread but the caller's",
             )
+
+
+def optimizers_exist(setup: Setup) -> Iterator[Finding]:
+    names = str(setup.session.entries.get(DISABLED_OPTIMIZERS, "")).split(";")
+    if unknown := [name for name in names if name and name not in OPTIMIZERS]:
+        predicate = f"holds {all_of(unknown)}, which onnxruntime ignores: it has no optimizer of that name"
+        hint = suggest(unknown[0], OPTIMIZERS) or "a name from a newer release goes in session.unchecked"
+        yield warning(Code.IGNORED_OPTION, setup.entry_key(DISABLED_OPTIMIZERS), predicate, hint)
+
+
+def one_layer_assignment(setup: Setup) -> Iterator[Finding]:
+    if {LAYERS_BY_NAME, LAYERS_BY_ANNOTATION} <= setup.session.entries.keys():
+        predicate = f"makes creation fail together with {LAYERS_BY_ANNOTATION}"
+        yield error(Code.CONFLICTING_OPTIONS, setup.entry_key(LAYERS_BY_NAME), predicate, "keep one of the two")
+
+
+def fits_the_processors(setup: Setup, usable: Collection[int]) -> Iterator[Finding]:
+    """`usable` counts from 0, as the system does. CI's processors are not a server's, so this is for creation."""
+    if (threads := setup.session.intra_op_num_threads or 0) > len(usable):
+        predicate = f"is {threads}, but this process may use {counted(len(usable), 'processor')}, so they will contend"
+        yield warning(Code.SUSPICIOUS_VALUE, "session.intra_op_num_threads", predicate, f"use {len(usable)} or fewer")
+    for group in filter(None, str(setup.session.entries.get(AFFINITIES, "")).split(";")):
+        first, dash, last = group.partition("-")
+        processors = range(int(first), int(last) + 1) if dash else map(int, group.split(","))
+        if not any(processor - 1 in usable for processor in processors):
+            predicate = f"holds {group}, where this process may use no processor"
+            hint = "processors count from 1; one that does not exist leaves its thread unpinned"
+            yield warning(Code.SUSPICIOUS_VALUE, setup.entry_key(AFFINITIES), predicate, hint)

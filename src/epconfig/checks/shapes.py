@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error
+from epconfig.errors import Finding, error
 from epconfig.options.provider import StringConfigProviderOptions, profile_keys
 from epconfig.options.shapes import shapes_in
 

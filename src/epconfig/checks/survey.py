@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from epconfig.checks.validation import Validator
+from epconfig.checks.validation import DryRun, Validator
+from epconfig.codes import Code
+from epconfig.config.catalogue import catalogue
 from epconfig.config.discovery import files_under, is_ours
 from epconfig.config.files import read_file
 from epconfig.config.stack import Stack, read_stack
-from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.releases import ReleaseRange
 
 
@@ -20,7 +22,7 @@ class Survey:
     passed_over: int = 0
 
 
-def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None) -> Survey:
+def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry_run: DryRun | None = None) -> Survey:
     try:
         releases = None if onnxruntime is None else ReleaseRange().parse(onnxruntime)
     except ConfigError as refused:
@@ -41,7 +43,7 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None) -> 
                 result.findings += refused.findings
                 result.checked += 1
     bases = {os.path.realpath(source.name) for stack in stacks.values() for source in stack.files[:-1]}
-    validator = Validator(model, releases)
+    validator = Validator(model, releases, dry_run)
     for real_path, stack in stacks.items():
         result.findings += validator.check(stack, is_base=real_path in bases)
     result.checked += len(stacks)
@@ -49,5 +51,14 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None) -> 
     if not result.checked:
         nothing = error(Code.NOTHING_TO_CHECK, "", "no config was found", "a config has a `providers` key")
         result.findings.append(replace(nothing, file=", ".join(paths) or None))
-    result.findings = list(dict.fromkeys(result.findings))
+    result.findings = list(map(_with_hint, dict.fromkeys(result.findings)))
     return result
+
+
+def _with_hint(found: Finding) -> Finding:
+    """Where a rule had no advice of its own."""
+    if found.hint:
+        return found
+    if found.code == Code.INVALID_VALUE.value and found.key in catalogue():
+        return replace(found, hint=f"`epconfig explain {found.key}` says what it takes")
+    return replace(found, hint=Code(found.code).remedy)

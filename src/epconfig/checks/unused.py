@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, warning
+from epconfig.errors import Finding, warning
 from epconfig.options.provider import profile_keys, short_name
 
 

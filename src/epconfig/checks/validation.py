@@ -1,20 +1,23 @@
 """All the rules, applied to config files with no onnxruntime."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from epconfig.checks import check_setup
 from epconfig.checks.files import absent_inputs, overwrites
-from epconfig.checks.model import check_model, inspect
-from epconfig.checks.releases import check_releases
+from epconfig.checks.model import check_model, forecast, inspect
+from epconfig.checks.releases import check_model_format, check_releases
+from epconfig.codes import Code
 from epconfig.config.resolve import Resolved, resolve
 from epconfig.config.setup import Setup
 from epconfig.config.stack import Layer, Stack
-from epconfig.errors import Code, Finding, ModelError
+from epconfig.errors import Finding, ModelError, info
 from epconfig.model.data import ModelData, NotFetchedError
 from epconfig.model.inspection import Inspection
 from epconfig.options.releases import releases_in
+
+DryRun = Callable[[Setup, Inspection | None], Iterable[Finding]]
 
 _MENDED_BY_EXTENDING = (Code.MISSING_KEY, Code.IGNORED_OPTION, Code.REQUIRE_NOT_LISTED)
 
@@ -41,6 +44,7 @@ def _in_order(findings: Iterable[Finding]) -> list[Finding]:
 class Validator:
     model: str | None = None
     onnxruntime: str | None = None
+    dry_run: DryRun | None = None
     _inspections: dict[tuple[str, str | None], Inspection] = field(default_factory=dict)
 
     def check(self, stack: Stack, *, is_base: bool) -> list[Finding]:
@@ -61,26 +65,38 @@ class Validator:
 
     def _check_layers(self, stack: Stack, env: str | None) -> list[Finding]:
         resolved = check_layers(stack, stack.layers(env), self.onnxruntime)
-        on_disk = map(resolved.setup.provenance.locate, self._check_files(resolved.setup))
-        return _in_order([*resolved.findings, *on_disk])
-
-    def _check_files(self, setup: Setup) -> Iterator[Finding]:
+        setup = replace(resolved.setup, onnxruntime=self.onnxruntime) if self.onnxruntime else resolved.setup
         path = os.path.abspath(self.model) if self.model else setup.model
-        yield from absent_inputs(setup, path, "warning")
+        inspection, unusable = self._inspect(setup, path)
+        findings = [*resolved.findings, *absent_inputs(setup, path, "warning"), *unusable]
+        findings += overwrites(setup, path, inspection)
+        if inspection:
+            findings += check_model(setup, inspection)
+        if inspection and inspection.graph and setup.knows("onnxruntime"):
+            findings += check_model_format(inspection.graph, min(releases_in(setup.onnxruntime)))
+        if stack.complete:
+            findings += forecast(setup, inspection)
+        if self.dry_run and not any(map(_lacks_providers, findings)):
+            if any(found.severity == "error" for found in findings):
+                findings.append(info(Code.NOT_CHECKED, "", "no dry run was made", "mend the errors first"))
+            else:
+                findings += self.dry_run(setup, None if unusable else inspection)
+        return _in_order(map(setup.provenance.locate, findings))
+
+    def _inspect(self, setup: Setup, path: str | None) -> tuple[Inspection | None, list[Finding]]:
+        """The model, if its graph can be read, and what keeps it from loading."""
         inspection = None
         try:
             if path:
                 candidate = inspect(setup, ModelData.from_file(path))
                 inspection = self._inspections.setdefault((path, candidate.data_folder), candidate)
-                yield from check_model(setup, inspection)
                 inspection.check_whole()
         except NotFetchedError as failure:
             hint = "what depends on it was not checked, and a session cannot be created without it"
-            yield Finding("warning", Code.MISSING_FILE.value, "model", str(failure), hint)
+            return inspection, [Finding("warning", Code.MISSING_FILE.value, "model", str(failure), hint)]
         except ModelError as failure:
-            inspection = None
-            yield Finding("error", Code.INVALID_MODEL.value, "model", str(failure))
-        yield from overwrites(setup, path, inspection)
+            return None, [Finding("error", Code.INVALID_MODEL.value, "model", str(failure))]
+        return inspection, []
 
 
 def _lacks_providers(finding: Finding) -> bool:

@@ -8,7 +8,8 @@ import click
 from epconfig.checks.survey import survey
 from epconfig.cli.arguments import format_option
 from epconfig.cli.output import print_findings, print_json, say
-from epconfig.errors import Code, ConfigError
+from epconfig.codes import Code
+from epconfig.errors import ConfigError
 from epconfig.options.names import suggest
 
 

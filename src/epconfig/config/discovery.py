@@ -4,11 +4,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
+from epconfig.codes import Code
+from epconfig.config.catalogue import catalogue
 from epconfig.config.files import SUFFIXES, read_text
 from epconfig.config.schema import PROVIDERS
 from epconfig.config.source import Source
-from epconfig.errors import Code, ConfigError
+from epconfig.errors import ConfigError
 from epconfig.options.names import fold, suggest
+from epconfig.options.session import SessionSettings
+from epconfig.options.table import option_name
 
 
 def files_under(folder: str) -> Iterator[str]:
@@ -36,13 +40,26 @@ def is_ours(path: str, read: Callable[[str], Source]) -> bool:
         return any(map(_resembles_providers, re.findall(r"(?m)^[\"']?([\w-]+)", read_text(path))))
     keys = {fold(key): value for key, value in source.data.items()}
     envs = keys["env"].values() if isinstance(keys.get("env"), dict) else ()
-    tables = [keys, *(env for env in envs if isinstance(env, dict))]
+    session = keys["session"] if isinstance(keys.get("session"), dict) else ()
     return (
-        str(keys.get("extends")).lower().endswith(SUFFIXES)
+        any(_lists_providers(table) for table in (keys, *envs) if isinstance(table, dict))
+        or str(keys.get("extends")).lower().endswith(SUFFIXES)
         or any(isinstance(keys.get(name), dict) for name in PROVIDERS)
-        or any(_resembles_providers(key) for table in tables for key in table)
+        or any(option_name(SessionSettings, key) for key in session)
+        or (str(keys.get("model")).lower().endswith((".onnx", ".ort")) and keys.keys() <= catalogue().keys())
     )
 
 
+def _lists_providers(table: dict[str, object]) -> bool:
+    """Traefik, Grafana and others have `providers` too, but as tables that name none of ours."""
+    for key, value in table.items():
+        if _resembles_providers(key):
+            items = value if isinstance(value, list) else [value]
+            is_tables = items and all(isinstance(item, dict) for item in items)
+            if not is_tables or re.search(rf"(?i)'({'|'.join(PROVIDERS)})'|ExecutionProvider", str(value)):
+                return True
+    return False
+
+
 def _resembles_providers(key: str) -> bool:
-    return suggest(key, ["providers"], cutoff=0.8) is not None
+    return fold(key) == "providers" or suggest(key, ["providers"], cutoff=0.8) is not None

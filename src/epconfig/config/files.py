@@ -6,9 +6,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from epconfig.codes import Code
 from epconfig.config import limits
 from epconfig.config.source import Source
-from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.errors import ConfigError, Finding, error
 from epconfig.options.names import either
 
 SUFFIXES = (".toml", ".yaml", ".yml")

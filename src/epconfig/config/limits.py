@@ -1,6 +1,7 @@
 """How large a config may be."""
 
-from epconfig.errors import Code, ConfigError, error
+from epconfig.codes import Code
+from epconfig.errors import ConfigError, error
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32

@@ -26,14 +26,14 @@ class Provenance:
         edited = frozenset(key for key, value in values.items() if self.values.get(key) != value)
         return replace(self, edited=edited)
 
-    def locate(self, finding: Finding) -> Finding:
-        """The finding, at the line of its key or else of the nearest table around it."""
+    def locate(self, finding: Finding, otherwise: str = "") -> Finding:
+        """The finding, at the line of its key, or of the nearest table around it, or of the key `otherwise`."""
         if finding.file or not self.origins or finding.key in self.edited:
             return finding
         key = finding.key
         while key not in self.origins:
             key = key.rpartition(".")[0]
-        return self.origins[key].stamp(finding)
+        return self.origins.get(key or otherwise, self.origins[""]).stamp(finding)
 
     def failure(self, *findings: Finding) -> ConfigError:
         return ConfigError(map(self.locate, findings))

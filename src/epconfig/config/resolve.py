@@ -7,13 +7,14 @@ from functools import reduce
 from pathlib import PureWindowsPath
 from typing import Any
 
+from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
 from epconfig.config.settings import settings_in
 from epconfig.config.setup import Setup
 from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
-from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.errors import ConfigError, Finding, error
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import Address, Items
 from epconfig.options.names import fold, suggest

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
 
+from epconfig.codes import Code
 from epconfig.config.provenance import Provenance
-from epconfig.errors import Code
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.declaration import Count

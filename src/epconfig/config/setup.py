@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from epconfig.config.provenance import Provenance
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
@@ -9,6 +10,8 @@ from epconfig.config.settings import Place, Setting, places_in, settings_in
 from epconfig.options.provider import StringConfigProviderOptions, profile_keys, short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
+
+AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,16 @@ class Setup:
     def tables(self) -> dict[str, StringConfigProviderOptions]:
         """Each provider's options once, listed or not, by short name."""
         return {short_name(provider): provider for provider in (*self.providers, *self.unlisted)}
+
+    def listed(self, kind: type[AnyProvider]) -> AnyProvider | None:
+        return next((provider for provider in self.providers if isinstance(provider, kind)), None)
+
+    def table(self, kind: type[AnyProvider]) -> AnyProvider | None:
+        """A provider's options, listed or not."""
+        return next((provider for provider in (*self.providers, *self.unlisted) if isinstance(provider, kind)), None)
+
+    def knows_table(self, name: str) -> bool:
+        return not any(key.partition(".")[0] == name for key in self.refused)
 
     def knows(self, *keys: str) -> bool:
         """Whether these keys are as the user wrote them. A rule that reads a refused one would only echo that error."""

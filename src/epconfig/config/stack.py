@@ -7,17 +7,30 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from epconfig.codes import Code
 from epconfig.config import limits
 from epconfig.config.files import read_file
 from epconfig.config.schema import FormatVersion, SessionConfig
 from epconfig.config.source import Origin, Source, is_table
 from epconfig.config.tree import Node, TreeReader
-from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.errors import ConfigError, Finding, error, under
+from epconfig.options.declaration import Option
 from epconfig.options.kinds import Kind, Location, Role, shown
 from epconfig.options.names import either, fold, suggest
-from epconfig.options.table import Section, duplicate, options_of
+from epconfig.options.table import Named, Section, duplicate, options_of
 
-FILE_KEYS = ("version", "extends", "env")
+FILE_OPTIONS = {
+    option.name: option
+    for option in (
+        Option("extends", Location(Role.READS), "A config file that this one is laid over."),
+        Option(
+            "env",
+            Named(Section(SessionConfig)),
+            "Named settings that --env or EPCONFIG_ENV lays over the rest. Tables merge; lists and values replace.",
+        ),
+    )
+}
+FILE_KEYS = ("version", *FILE_OPTIONS)
 """Keys that speak of a file, not of a session."""
 
 
@@ -141,7 +154,7 @@ def _extended(stack: Stack, read: Callable[[str], Source], value: Any, origin: O
     def refuse(code: Code, predicate: str) -> ConfigError:
         return ConfigError([origin.stamp(error(code, "extends", predicate))])
 
-    written = os.path.expanduser(_parse(Location(Role.READS), value, origin))
+    written = os.path.expanduser(_parse(FILE_OPTIONS["extends"].kind, value, origin))
     path = os.path.join(os.path.dirname(origin.source.name), written)
     if os.path.realpath(os.path.normpath(path)) == os.path.realpath(path):  # Not so where ".." follows a link.
         path = os.path.normpath(path)

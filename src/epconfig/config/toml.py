@@ -7,9 +7,10 @@ from functools import cached_property
 
 import tomli
 
+from epconfig.codes import Code
 from epconfig.config import limits
 from epconfig.config.source import KeyPath, Source
-from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.errors import ConfigError, Finding, error
 from epconfig.options.kinds import BACKSLASH_HINT
 from epconfig.options.table import duplicate
 

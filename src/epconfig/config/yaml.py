@@ -10,9 +10,10 @@ from typing import Any
 
 import yaml
 
+from epconfig.codes import Code
 from epconfig.config import limits
 from epconfig.config.source import BLANK, KeyPath, Source, is_table
-from epconfig.errors import Code, ConfigError, Finding, error
+from epconfig.errors import ConfigError, Finding, error
 from epconfig.options.kinds import BACKSLASH_HINT, shown
 from epconfig.options.table import duplicate
 

@@ -2,24 +2,50 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from epconfig.model.data import ModelData, damaged
+from epconfig.model.nodes import Node, nodes_of, tensors_read
+
+
+class Dimension(NamedTuple):
+    size: int | None
+    """None for a dynamic one."""
+    name: str
+    denotation: str
+
+
+class Input(NamedTuple):
+    dimensions: tuple[Dimension, ...] | None
+    """None if even the rank is unknown."""
+    is_integer: bool
+    feeds_kernels: bool
+    """It is a tensor of numbers, and some node reads it."""
 
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: dict[str, list[int | None] | None]
-    """Each input's dimensions: None for a dynamic one, and for the whole shape if even its rank is unknown."""
+    ir_version: int
+    opsets: dict[str, int]
+    inputs: dict[str, Input]
     inner_tensors: frozenset[str]
-    dimension_names: frozenset[str]
-    denotations: frozenset[str]
+    nodes: tuple[Node, ...]
     external_data: dict[str, int]
     """Each external file, as the model names it, with the least size that it can have."""
     smallest_external: int | None
     """The size of the smallest tensor in those files."""
+
+    @cached_property
+    def op_types(self) -> frozenset[str]:
+        return frozenset(node.op_type for node in self.nodes)
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        return [dimension for tensor in self.inputs.values() for dimension in tensor.dimensions or ()]
 
 
 def read_graph(model: ModelData) -> Graph:
@@ -35,20 +61,31 @@ def read_graph(model: ModelData) -> Graph:
         raise damaged(model)
     graph = proto.graph
     weights = {tensor.name for tensor in graph.initializer}
-    tensors = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
-    dimensions = [dimension for tensor in tensors.values() for dimension in tensor.shape.dim]
+    read = set(tensors_read(graph))
     return Graph(
+        ir_version=proto.ir_version,
+        opsets={opset.domain or "ai.onnx": opset.version for opset in proto.opset_import},
         inputs={
-            name: [dimension.dim_value if dimension.dim_value > 0 else None for dimension in tensor.shape.dim]
-            if tensor.HasField("shape")
-            else None
-            for name, tensor in tensors.items()
+            str(value.name): _input(value.type.tensor_type, is_read=value.name in read)
+            for value in graph.input
+            if value.name not in weights
         },
         inner_tensors=frozenset(name for node in graph.node for name in node.output),
-        dimension_names=frozenset(filter(None, (dimension.dim_param for dimension in dimensions))),
-        denotations=frozenset(filter(None, (dimension.denotation for dimension in dimensions))),
+        nodes=nodes_of(graph, (function.node for function in proto.functions)),
         external_data={file: end for file, end, _ in sorted(stored)},
         smallest_external=min((length for _, _, length in stored), default=None),
+    )
+
+
+def _input(tensor: onnx.TypeProto.Tensor, *, is_read: bool) -> Input:
+    dimensions = tuple(
+        Dimension(dim.dim_value if dim.dim_value > 0 else None, str(dim.dim_param), str(dim.denotation))
+        for dim in tensor.shape.dim
+    )
+    return Input(
+        dimensions if tensor.HasField("shape") else None,
+        is_integer=tensor.elem_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64),
+        feeds_kernels=is_read and tensor.elem_type not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING),
     )
 
 

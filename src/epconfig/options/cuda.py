@@ -1,6 +1,6 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Count, Flag, IgnoredFrom, Needs, Pointer, Since
+from epconfig.options.declaration import Bytes, Caution, Count, Flag, IgnoredFrom, Needs, Pointer, Since
 from epconfig.options.kinds import Choice, Size, Whole
 from epconfig.options.provider import GPUProviderOptions
 
@@ -8,6 +8,17 @@ _ARENA_STRATEGY = Choice(
     ("kNextPowerOfTwo", "kSameAsRequested"),
     {"next_power_of_two": "kNextPowerOfTwo", "same_as_requested": "kSameAsRequested"},
 )
+_FALLBACK_SEARCH = Caution(
+    "DEFAULT",
+    "is cuDNN's fallback mode, not the default, and often makes convolutions far slower",
+    "use HEURISTIC for a quick start, or remove it",
+)
+_RACING_COPIES = Caution(False, "lets copies race with kernels, which can give wrong results")
+
+ATTENTION_KERNELS = 0b11_0111_1111
+"""The bits of sdpa_kernel that stand for a kernel."""
+CUDNN_OPERATORS = frozenset(("Conv", "ConvTranspose", "AveragePool", "BatchNormalization", "LRN", "RNN", "GRU", "LSTM"))
+"""Operators whose CUDA kernels call cuDNN. Others do so only for some inputs."""
 
 
 class CUDAProviderOptions(GPUProviderOptions):
@@ -22,7 +33,9 @@ class CUDAProviderOptions(GPUProviderOptions):
     arena_extend_strategy: Annotated[str | None, _ARENA_STRATEGY] = None
     """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
 
-    cudnn_conv_algo_search: Annotated[str | None, Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT"))] = None
+    cudnn_conv_algo_search: Annotated[str | None, Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT")), _FALLBACK_SEARCH] = (
+        None
+    )
     """How convolution kernels are chosen. EXHAUSTIVE, the default, times them again for each new input shape.
     DEFAULT is not the default: it is cuDNN's fallback mode, and often far slower."""
 
@@ -66,7 +79,7 @@ class CUDAProviderOptions(GPUProviderOptions):
     tunable_op_max_tuning_duration_ms: Annotated[Count, Needs("tunable_op_tuning_enable")] = None
     """Time allowed for tuning one operator. 0 sets no limit."""
 
-    do_copy_in_default_stream: Flag = None
+    do_copy_in_default_stream: Annotated[Flag, _RACING_COPIES] = None
     """Copy on the stream that computes. On by default; off, copies can race with kernels."""
 
     use_ep_level_unified_stream: Flag = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
+from epconfig.codes import Code
 from epconfig.options.kinds import Address, Boolean, Items, Kind, Location, Size, Whole
 from epconfig.options.releases import OLDEST, Release
 
@@ -37,6 +38,23 @@ class Needs:
 
     def __init__(self, *any_of: str) -> None:
         self.any_of = any_of
+
+
+@dataclass(frozen=True)
+class UnlessOff:
+    """The option does nothing once this one of its table, which is on by default, is turned off."""
+
+    switch: str
+
+
+@dataclass(frozen=True)
+class Caution:
+    """A value that onnxruntime takes, but that is known to be slow, unsafe or idle."""
+
+    value: object
+    predicate: str
+    hint: str = "remove it"
+    code: Code = Code.SUSPICIOUS_VALUE
 
 
 class RelativeTo:

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from epconfig.errors import Code
-from epconfig.options.declaration import Needs, Option, RelativeTo, Since
+from epconfig.codes import Code
+from epconfig.options.declaration import Needs, Option, RelativeTo, Since, UnlessOff
 from epconfig.options.kinds import (
     Boolean,
     Choice,
@@ -23,6 +23,7 @@ from epconfig.options.kinds import (
     shown,
 )
 from epconfig.options.names import suggest
+from epconfig.options.releases import NEWEST, Ceiling
 from epconfig.options.table import Named
 
 AFFINITIES = "session.intra_op_thread_affinities"
@@ -33,9 +34,13 @@ RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 SAVE_FORMAT = "session.save_model_format"
+DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
+LAYERS_BY_ANNOTATION = "session.layer_assignment_settings"
+LAYERS_BY_NAME = "session.name_based_layer_assignment"
+WRITE_CONTEXT_MODEL = "ep.context_enable"
 
-_LONGEST_KEY = 1024
-_LONGEST_VALUE = 8192
+LONGEST_KEY = Ceiling({"1.19": 128, "1.22": 1024})
+LONGEST_VALUE = Ceiling({"1.19": 2048, "1.23": 4096, "1.24": 8192})
 # onnxruntime expands a range before it looks at it, so a huge one never finishes.
 _PROCESSOR = Whole(1, 8192)
 
@@ -70,7 +75,7 @@ def _flag(name: str, description: str, since: str | None = None, *marks: object)
 
 _FORMAT = Choice(("ONNX", "ORT"))
 _SAVING = Needs("optimized_model_filepath")
-_WITH_CONTEXT = Needs("ep.context_enable")
+_WITH_CONTEXT = Needs(WRITE_CONTEXT_MODEL)
 _COUNTING_EXPERTS = Needs("session.enable_moe_expert_counting", "session.enable_moe_expert_statistics")
 _FRACTION = Pattern(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", "a number such as 0.9")
 
@@ -79,10 +84,13 @@ _THREADS = [
     *(
         option
         for pool in ("intra_op", "inter_op")
+        for spinning in [UnlessOff(f"session.{pool}.allow_spinning")]
         for option in (
-            _flag(f"session.{pool}.allow_spinning", "Idle threads wait busily: lower latency, for a full core each."),
-            _entry(f"session.{pool}.spin_duration_us", Whole(), "How long they wait busily before they sleep.", "1.26"),
-            _entry(f"session.{pool}.spin_backoff_max", Whole(1, 64), "Most pauses between two looks for work.", "1.26"),
+            _flag(spinning.switch, "Idle threads wait busily: lower latency, for a full core each."),
+            _entry(f"session.{pool}.spin_duration_us", Whole(), "How long they wait busily before they sleep.", "1.26",
+                   spinning),
+            _entry(f"session.{pool}.spin_backoff_max", Whole(1, 64), "Most pauses between two looks for work.", "1.26",
+                   spinning),
         )
     ),
     _flag("session.force_spinning_stop", "Stop waiting busily as soon as no run is left."),
@@ -98,7 +106,7 @@ _MEMORY = [
     _flag("session.use_env_allocators", "Use the allocators that are registered for the whole process."),
     _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
     _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
-    _entry("session.max_shape_override", Pattern(r"([^;]+: ?\[[0-9, ]*\] ?(;|$))+", "like a:[8,128];b:[8]"),
+    _entry("session.max_shape_override", Pattern(r"([^;]+: *\[[0-9, ]*\] *(;|$))+", "like a:[8,128];b:[8]"),
            "Input shapes to assume when scratch memory is estimated. Runs are not held to them.", "1.29"),
     _entry("session.collect_node_memory_stats_to_file", Location(Role.WRITES),
            "Write each node's memory use to this CSV file.", "1.21", RelativeTo("model")),
@@ -145,14 +153,14 @@ _PLACEMENT = [
            "A file that assigns nodes to streams. onnxruntime writes it if it is absent."),
     _entry("session.resource_cuda_partitioning_settings", Pattern(r"[0-9]*,[^,]*", "of the form <KB>,<stats file>"),
            "Give CUDA only the nodes that fit in this much memory.", "1.21"),
-    _entry("session.layer_assignment_settings", Text(), "Send nodes to devices by their annotations.", "1.25"),
-    _entry("session.name_based_layer_assignment", Text(), "Send nodes to devices by parts of their names.", "1.28"),
+    _entry(LAYERS_BY_ANNOTATION, Text(), "Send nodes to devices by their annotations.", "1.25"),
+    _entry(LAYERS_BY_NAME, Text(), "Send nodes to devices by parts of their names.", "1.28"),
     _entry("ep.nnapi.partitioning_stop_ops", Verbatim(), "Operator types at which NNAPI stops taking nodes."),
 ]
 
 _OPTIMIZATION = [
     # The header says commas, but onnxruntime splits at semicolons.
-    _entry("optimization.disable_specified_optimizers", Joined(Text(), ";,"), "Graph optimizers to leave out."),
+    _entry(DISABLED_OPTIMIZERS, Joined(Text(), ";,"), "Graph optimizers to leave out."),
     _flag("optimization.enable_gelu_approximation", "Swap Gelu for a faster estimate. Results change."),
     _flag("optimization.enable_cast_chain_elimination", "Shorten chains of casts. Results can change.", "1.23"),
     _entry("optimization.constant_folding_max_output_size_in_bytes", Size(),
@@ -201,8 +209,8 @@ _KERNELS = [
 ]
 
 _CONTEXT_MODELS = [
-    _flag("ep.context_enable", "Write a context model, which holds what the providers compiled."),
-    _entry("ep.context_file_path", Location(Role.WRITES, when="ep.context_enable"),
+    _flag(WRITE_CONTEXT_MODEL, "Write a context model, which holds what the providers compiled."),
+    _entry("ep.context_file_path", Location(Role.WRITES, when=WRITE_CONTEXT_MODEL),
            "Its file, to write or to load from. <model>_ctx.onnx by default."),
     _flag("ep.context_embed_mode", "Put what was compiled inside that file.", None, _WITH_CONTEXT),
     _entry("ep.context_node_name_prefix", Text(), "The start of its compiled nodes' names.", None, _WITH_CONTEXT),
@@ -268,8 +276,8 @@ class Entries(Named):
 
     def parse_item(self, name: str, value: Any, *, with_hint: bool) -> Any:
         parsed = self._parse_entry(name, value, with_hint=with_hint)
-        if len(name.encode()) > _LONGEST_KEY or len(str(parsed).encode()) > _LONGEST_VALUE:
-            limits = f"{_LONGEST_KEY} bytes a key and {_LONGEST_VALUE} a value"
+        if len(name.encode()) > LONGEST_KEY.at(NEWEST) or len(str(parsed).encode()) > LONGEST_VALUE.at(NEWEST):
+            limits = f"{LONGEST_KEY.at(NEWEST)} bytes a key and {LONGEST_VALUE.at(NEWEST)} a value"
             raise refusal(f"is too long: onnxruntime takes {limits}", code=Code.LIMIT_EXCEEDED)
         return parsed
 

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from epconfig.errors import Code, ConfigError, error
+from epconfig.codes import Code
+from epconfig.errors import ConfigError, error
 from epconfig.options.names import either, fold, suggest
 
 INT32_MAX = 2**31 - 1

@@ -22,5 +22,19 @@ def suggest(name: str, known: Iterable[str], cutoff: float = 0.65) -> str | None
 
 def either(names: Iterable[str]) -> str:
     """`a, b or c`."""
+    return _joined(names, "or")
+
+
+def all_of(names: Iterable[str], most: int = 5) -> str:
+    """`a, b and c`, or `a, b and 7 more`."""
+    names = list(names)
+    return _joined(names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most} more"], "and")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _joined(names: Iterable[str], word: str) -> str:
     *others, last = names
-    return f"{', '.join(others)} or {last}" if others else last
+    return f"{', '.join(others)} {word} {last}" if others else last

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.codes import Code
+from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.kinds import Verbatim, Whole, shown
 from epconfig.options.names import fold
 from epconfig.options.table import Named, Table, assign, duplicate, given, option_name, options_of

@@ -6,13 +6,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from epconfig.errors import Finding, under
-from epconfig.options.declaration import Count, Flag, Needs, Since
+from epconfig.options.declaration import Caution, Count, Flag, Needs, Since, UnlessOff
 from epconfig.options.entries import CheckedEntries, Entries
 from epconfig.options.kinds import Choice, Items, Location, Role, Text, Whole
 from epconfig.options.table import Named, Table, duplicate
 
 # Creating a session with 2000 threads hangs.
 _THREADS = Whole(0, 1024)
+_OWN_THREADS = UnlessOff("use_per_session_threads")
+_FOR_TRAINING = Caution("memory_efficient", "makes creation fail, except in a training build of onnxruntime")
 _DIMENSIONS = Named(Whole(1))
 
 
@@ -44,10 +46,10 @@ class SessionSettings(Table):
 
     _noun: ClassVar[str] = "a session option"
 
-    intra_op_num_threads: Annotated[int | None, _THREADS] = None
+    intra_op_num_threads: Annotated[int | None, _THREADS, _OWN_THREADS] = None
     """Threads that share the work of one operator. 0, the default, is one for each physical core of the host."""
 
-    inter_op_num_threads: Annotated[int | None, _THREADS] = None
+    inter_op_num_threads: Annotated[int | None, _THREADS, _OWN_THREADS] = None
     """Threads that run separate operators at once, in parallel mode only. 0 leaves it to onnxruntime."""
 
     use_per_session_threads: Annotated[Flag, Since("1.23")] = None
@@ -56,7 +58,7 @@ class SessionSettings(Table):
     execution_mode: Annotated[str | None, _EXECUTION_MODE] = None
     """Run operators one after another (the default), or independent branches in parallel."""
 
-    execution_order: Annotated[str | None, _EXECUTION_ORDER] = None
+    execution_order: Annotated[str | None, _EXECUTION_ORDER, _FOR_TRAINING] = None
     """How ready nodes are ordered. Only training builds have memory_efficient."""
 
     graph_optimization_level: Annotated[str | None, _OPTIMIZATION_LEVEL, Since("1.23", value="layout")] = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from epconfig.errors import Code
+from epconfig.codes import Code
 from epconfig.options.kinds import Items, Joined, Text, Whole, refusal, shown
 from epconfig.options.table import Named, Section, Table
 

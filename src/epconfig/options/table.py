@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from epconfig.errors import Code, ConfigError, Finding, error, under
+from epconfig.codes import Code
+from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.declaration import Option
 from epconfig.options.kinds import Kind, Text, refusal, shown
 from epconfig.options.names import fold, suggest
@@ -174,7 +175,8 @@ def options_of(table: type[Table]) -> dict[str, Option]:
     for name, field in table.model_fields.items():
         kinds = [mark for mark in field.metadata if isinstance(mark, Kind)]
         kind = kinds[-1] if kinds else Section(field.annotation)  # type: ignore[arg-type]
-        options[name] = Option(name, kind, field.description or "", tuple(field.metadata))
+        description = field.description or (kind.table.__doc__ if isinstance(kind, Section) else None)
+        options[name] = Option(name, kind, " ".join((description or "").split()), tuple(field.metadata))
     return options
 
 

@@ -1,6 +1,17 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Count, Flag, Needs, Pointer, RelativeOnlyBefore, RelativeTo, Since
+from epconfig.codes import Code
+from epconfig.options.declaration import (
+    Bytes,
+    Caution,
+    Count,
+    Flag,
+    Needs,
+    Pointer,
+    RelativeOnlyBefore,
+    RelativeTo,
+    Since,
+)
 from epconfig.options.kinds import Choice, Joined, Location, Pattern, Role, Text, Whole
 from epconfig.options.provider import GPUProviderOptions
 from epconfig.options.shapes import BOUNDS, PROFILE_TEXT
@@ -14,6 +25,9 @@ _PREVIEW_FEATURES = Joined(Choice(("ALIASED_PLUGIN_IO_10_03",)))
 
 _WITH_ENGINE_CACHE = Needs("trt_engine_cache_enable", "trt_dump_ep_context_model")
 _WITH_ANY_CACHE = Needs(*_WITH_ENGINE_CACHE.any_of, "trt_timing_cache_enable", "trt_int8_enable")
+_OBSOLETE_HEURISTICS = Caution(
+    True, "does nothing from TensorRT 8.6 on", "set trt_builder_optimization_level = 2 instead", Code.IGNORED_OPTION
+)
 _FROM_FILES = "keep the model in a file, and name its folder in trt_onnx_model_folder_path"
 
 
@@ -66,7 +80,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_builder_optimization_level: Annotated[int | None, Whole(0, 5)] = None
     """How long the builder searches for faster kernels. 3 by default."""
 
-    trt_build_heuristics_enable: Flag = None
+    trt_build_heuristics_enable: Annotated[Flag, _OBSOLETE_HEURISTICS] = None
     """Obsolete: TensorRT 8.6 and later only warn about it. Optimization level 2 has its old effect."""
 
     trt_auxiliary_streams: Annotated[int | None, Whole(-1)] = None
@@ -116,13 +130,13 @@ class TensorRTProviderOptions(GPUProviderOptions):
     ] = None
     """The folder for engines and the calibration table. The working directory by default."""
 
-    trt_engine_cache_prefix: Annotated[str | None, Text(), _WITH_ANY_CACHE] = None
+    trt_engine_cache_prefix: Annotated[str | None, Text(), _WITH_ENGINE_CACHE] = None
     """Start engine file names with this, instead of a generated name."""
 
     trt_engine_hw_compatible: Annotated[Flag, _WITH_ENGINE_CACHE] = None
     """Build one engine that runs on any card from Ampere on, for a little speed."""
 
-    trt_engine_decryption_enable: Flag = None
+    trt_engine_decryption_enable: Annotated[Flag, _WITH_ENGINE_CACHE] = None
     """Read and write cached engines through the encryption library."""
 
     trt_engine_decryption_lib_path: Annotated[

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from epconfig.codes import Code
 from epconfig.config.settings import Place
-from epconfig.errors import Code, Finding, error
+from epconfig.errors import Finding, error
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
 from epconfig.runtime.installed import VERSION, onnxruntime
 

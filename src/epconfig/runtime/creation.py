@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from epconfig.checks.files import absent_inputs, overwrites
-from epconfig.checks.model import check_model, inspect
+from epconfig.checks.model import check_model, forecast, inspect
 from epconfig.checks.releases import check_releases
+from epconfig.checks.session import fits_the_processors
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, ProviderUnavailableError, error, warning
+from epconfig.errors import Finding, ProviderUnavailableError, error, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import SAVED_DATA_FILE
@@ -40,6 +42,9 @@ def create(setup: Setup, model: ModelData) -> Session:
     active = selection.active
     missing = [*absent_inputs(active, model.path, "error"), *unloadable_libraries(active.places(model.path))]
     setup.provenance.enforce([*missing, *check_model(active, inspection)])
+    # Only the attempt shows whether a foreseen refusal comes, as TensorRT may take no node at all.
+    foreseen = [found for found in forecast(active, inspection) if found.severity != "info"]
+    setup.provenance.enforce(replace(found, severity="warning") for found in foreseen)
     while True:
         arguments = session_arguments(selection.active, inspection)
         try:
@@ -101,6 +106,8 @@ def verify(setup: Setup, session: Any) -> SessionReport:
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
     yield from check_releases(setup, [RELEASE], unlisted=False)
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    yield from fits_the_processors(setup, usable)
     if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):
         yield warning(Code.UNSUPPORTED_RELEASE, "onnxruntime", f"is {setup.onnxruntime}, but {VERSION} is installed")
     if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL", "") not in ("", "0"):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from epconfig.checks import check_setup
 from epconfig.checks.releases import check_releases
+from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, ProviderList, ProviderName, SessionConfig
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, ConfigError, Finding, ModelError, error, under
+from epconfig.errors import ConfigError, Finding, ModelError, error, under
 from epconfig.model.data import ModelLike, as_model
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions

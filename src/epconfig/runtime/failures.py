@@ -1,14 +1,18 @@
 """onnxruntime's exceptions, as ours."""
 
 import re
+from dataclasses import replace
 
+from epconfig.checks.model import forecast
+from epconfig.checks.releases import check_model_format
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, EpconfigError, Finding, ModelError, error
+from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import LOAD_FORMAT, is_taken_for_ort
 from epconfig.options.session import native_entries
-from epconfig.runtime.installed import VERSION
+from epconfig.runtime.installed import RELEASE, VERSION
 
 _STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
 _CPP_SIGNATURE = r"[^()\n]{0,300}::[^()\s]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?"
@@ -21,6 +25,10 @@ _PHRASES = {
     "Memory efficient topological order": "session.execution_order",
     "contains compiled nodes": "session.optimized_model_filepath",
 }
+
+
+class _Unsuited(ConfigError, ModelError):
+    """The settings do not suit the model. Either may be the one to change, so it is caught as either."""
 
 
 def cause_of(failure: Exception) -> str:
@@ -43,6 +51,11 @@ def explain(failure: Exception, setup: Setup, inspection: Inspection) -> Epconfi
             inspection.check_whole()
         except ModelError as cause:
             return cause
+        for found in check_model_format(inspection.graph, RELEASE) if inspection.graph else ():
+            return ModelError(f"{inspection.model}{found.message.removeprefix('model')}: {found.hint}")
+        if foreseen := [found for found in forecast(setup, inspection) if found.severity == "error"]:
+            cause_here = f"; onnxruntime {VERSION} said: {cause_of(failure)}"
+            return _Unsuited(setup.provenance.locate(replace(f, message=f.message + cause_here)) for f in foreseen)
         if re.search("Protobuf parsing failed|ORT model verification failed", str(failure), re.IGNORECASE):
             return _wrong_format(setup, inspection) or damaged(inspection.model)
         return ModelError(f"onnxruntime {VERSION} cannot load {inspection.model}: {cause_of(failure)}")

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from epconfig.codes import Code
 from epconfig.config.provenance import log
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, ProviderUnavailableError, error
+from epconfig.errors import ProviderUnavailableError, error
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
 from epconfig.runtime.availability import Availability, probe
 from epconfig.runtime.report import SkippedProvider

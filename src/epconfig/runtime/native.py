@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from epconfig.codes import Code
 from epconfig.config.additions import SAVES_SMALL_EXTERNALS, own_data_file, saves_onnx
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, ModelError, error
+from epconfig.errors import ModelError, error
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import (
     ENTRIES,

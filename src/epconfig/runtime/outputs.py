@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from epconfig.codes import Code
 from epconfig.config.settings import Place
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, Finding, error
+from epconfig.errors import Finding, error
 from epconfig.options.kinds import Role
 
 _SAVED_MODEL = "session.optimized_model_filepath"

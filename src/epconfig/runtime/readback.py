@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Code, ConfigError, Finding, error, warning
+from epconfig.errors import ConfigError, Finding, error, warning
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.kinds import Boolean, Size, shown
 from epconfig.options.session import native_entries

@@ -1,0 +1,58 @@
+"""Graph capture, which records one run and replays it."""
+
+from collections.abc import Iterator
+
+from epconfig.checks.dimensions import dynamic_inputs
+from epconfig.checks.profiles import profiles_of
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding, error, warning
+from epconfig.model.inspection import Inspection
+from epconfig.options.cuda import CUDAProviderOptions
+from epconfig.options.names import all_of
+from epconfig.options.tensorrt import TensorRTProviderOptions
+
+CUDA_CAPTURE = "cuda.enable_cuda_graph"
+_TENSORRT_CAPTURE = "tensorrt.trt_cuda_graph_enable"
+
+
+def _switches(setup: Setup) -> list[str]:
+    cuda, tensorrt = setup.listed(CUDAProviderOptions), setup.listed(TensorRTProviderOptions)
+    states = {
+        _TENSORRT_CAPTURE: tensorrt and tensorrt.trt_cuda_graph_enable,
+        CUDA_CAPTURE: cuda and cuda.enable_cuda_graph,
+    }
+    return [key for key, is_on in states.items() if is_on]
+
+
+def has_the_whole_graph(setup: Setup) -> Iterator[Finding]:
+    switches, tensorrt = _switches(setup), setup.listed(TensorRTProviderOptions)
+    if not tensorrt or not switches or not setup.knows(_TENSORRT_CAPTURE):
+        return
+    if switches == [CUDA_CAPTURE] and setup.names.index("tensorrt") < setup.names.index("cuda"):
+        predicate = "needs every computing node on CUDA, so creation fails wherever TensorRT takes one"
+        yield error(Code.GRAPH_CAPTURE, CUDA_CAPTURE, predicate, f"set {_TENSORRT_CAPTURE} too, or drop tensorrt")
+
+
+def suits_the_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    switches = _switches(setup)
+    if not switches or not (graph := inspection.graph):
+        return
+    key = switches[0]  # Only one provider captures.
+    dynamic = dynamic_inputs(graph, setup)
+    is_folded = setup.session.graph_optimization_level != "disabled"
+    control = [node for node in graph.nodes if node.has_subgraph]
+    certain = {node.op_type for node in control if not node.is_nested and (node.branches_on_data or not is_folded)}
+    doubtful = {node.op_type for node in control if node.branches_on_data or (dynamic and node.basis)}
+    hint = "turn it off, or export the model without control flow"
+    if certain:
+        predicate = f"cannot record a model with control flow, and this one has {all_of(sorted(certain))} nodes"
+        yield error(Code.GRAPH_CAPTURE, key, predicate, hint)
+    elif doubtful:
+        predicate = f"makes creation fail unless the optimizer removes the model's {all_of(sorted(doubtful))} nodes"
+        yield warning(Code.GRAPH_CAPTURE, key, predicate, hint)
+    pinned = {name for _, name, ranges in profiles_of(setup) if all(len(set(sizes)) == 1 for sizes in ranges)}
+    if varying := [name for name in dynamic if name not in pinned]:
+        predicate = f"replays the shapes that it recorded, so results are wrong for another size of {all_of(varying)}"
+        hint = "fix the sizes in session.free_dimensions, and run with I/O binding"
+        yield warning(Code.GRAPH_CAPTURE, key, predicate, hint)

@@ -1,0 +1,49 @@
+"""Rules that are CUDA's alone."""
+
+from collections.abc import Iterator
+
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding, error, warning
+from epconfig.model.inspection import Inspection
+from epconfig.options.cuda import ATTENTION_KERNELS, CUDNN_OPERATORS, CUDAProviderOptions
+from epconfig.options.names import all_of
+
+# The arena's first block alone is this large.
+_SMALLEST_USEFUL_LIMIT = 2**20
+
+
+def values_are_plausible(setup: Setup) -> Iterator[Finding]:
+    if not (cuda := setup.table(CUDAProviderOptions)):
+        return
+    if (limit := cuda.gpu_mem_limit) is not None and limit < _SMALLEST_USEFUL_LIMIT:
+        hint = f'add a unit, as in "{limit}{"GiB" if limit < 256 else "MiB"}"' if limit else "remove it for no limit"
+        yield warning(Code.SUSPICIOUS_VALUE, "cuda.gpu_mem_limit", f"is {limit} bytes, too few for a model", hint)
+    if unknown := max(cuda.sdpa_kernel or 0, 0) & ~ATTENTION_KERNELS:
+        predicate = f"includes {unknown}, which stands for no attention kernel and is ignored"
+        yield warning(Code.SUSPICIOUS_VALUE, "cuda.sdpa_kernel", predicate, "`epconfig explain sdpa_kernel` lists them")
+
+
+def user_stream(setup: Setup) -> Iterator[Finding]:
+    if not (cuda := setup.table(CUDAProviderOptions)):
+        return
+    if cuda.has_user_compute_stream not in (None, bool(cuda.user_compute_stream)):
+        predicate = "disagrees with user_compute_stream, from which onnxruntime works it out"
+        yield error(Code.CONFLICTING_OPTIONS, "cuda.has_user_compute_stream", predicate, "remove it")
+    if cuda.user_compute_stream and cuda.gpu_external_alloc and cuda.gpu_external_free:
+        predicate = "cannot be used with an external allocator"
+        yield error(Code.CONFLICTING_OPTIONS, "cuda.user_compute_stream", predicate, "keep one of the two")
+
+
+def cudnn_is_allowed(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    cuda = setup.listed(CUDAProviderOptions)
+    if cuda and cuda.enable_cudnn is False and (operators := cudnn_operators(setup, inspection)):
+        predicate = f"is off, but the model's {operators} nodes cannot run on CUDA without cuDNN"
+        yield warning(Code.MODEL_MISMATCH, "cuda.enable_cudnn", predicate, "remove it")
+
+
+def cudnn_operators(setup: Setup, inspection: Inspection) -> str | None:
+    """The model's operators for which CUDA will call cuDNN, unless TensorRT is there to take them."""
+    graph = None if "tensorrt" in setup.names else inspection.graph
+    operators = graph.op_types & CUDNN_OPERATORS if graph else None
+    return all_of(sorted(operators)) if operators else None

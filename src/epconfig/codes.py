@@ -1,0 +1,229 @@
+"""The finding codes. `epconfig explain` prints these texts, and the manual's table is held to them."""
+
+from enum import Enum
+
+
+class Code(Enum):
+    """What kind of thing a finding reports. Users filter on the values, so a released one never changes."""
+
+    _value_: str
+    meaning: str
+    remedy: str
+
+    def __new__(cls, name: str, meaning: str = "", remedy: str = "") -> "Code":
+        code = object.__new__(cls)
+        code._value_, code.meaning, code.remedy = name, meaning, remedy
+        return code
+
+    UNREADABLE_FILE = (
+        "unreadable-file",
+        "The file is absent, is not UTF-8, or has an unknown suffix, so it cannot be loaded",
+        "check the path, and save the file as UTF-8 under a .toml, .yaml or .yml name",
+    )
+    SYNTAX_ERROR = (
+        "syntax-error",
+        "The file is not valid TOML or YAML, or an options string is malformed, so none of it is read",
+        "mend the syntax on that line, or just above it",
+    )
+    UNSUPPORTED_YAML = (
+        "unsupported-yaml",
+        "The YAML has a tag, a second document, a bad alias, or something other than keys and values at the top",
+        "write one document of plain keys and values",
+    )
+    LIMIT_EXCEEDED = (
+        "limit-exceeded",
+        "The config is past a limit on size or depth, or an entry is too long for onnxruntime",
+        "make it smaller",
+    )
+    DUPLICATE_KEY = (
+        "duplicate-key",
+        "A key is set twice in one layer, in any spelling, so one value would be lost",
+        "keep one of the two",
+    )
+    EXTENDS_CYCLE = (
+        "extends-cycle",
+        "`extends` leads back to a file that is already in the chain",
+        "move the shared settings to a file that extends none of the others",
+    )
+    UNKNOWN_ENV = (
+        "unknown-env",
+        "The chosen environment does not exist",
+        "add an [env.NAME] table, or choose another name",
+    )
+    NOTHING_TO_CHECK = (
+        "nothing-to-check",
+        "`validate` found no config, so a pass would mean nothing",
+        "name a config, or a folder that holds one",
+    )
+    UNKNOWN_OPTION = (
+        "unknown-option",
+        "No such key. onnxruntime ignores one, or drops the provider over it. A warning for `ep.cuda.*` and "
+        "`session.moe.offload.*` entries, which are sent but not checked",
+        "correct or remove it; a key from a newer onnxruntime goes under unchecked",
+    )
+    UNKNOWN_PROVIDER = (
+        "unknown-provider",
+        "No such provider. onnxruntime would run on the CPU instead",
+        "use a short name such as cuda, or a full one such as CUDAExecutionProvider",
+    )
+    UNSETTABLE_OPTION = (
+        "unsettable-option",
+        "onnxruntime has the key, but its Python API refuses or ignores it",
+        "remove it",
+    )
+    LIBRARY_ONLY = (
+        "library-only",
+        "A file holds a memory address, which would crash any other process",
+        "set it in code, on the loaded config",
+    )
+    MISSING_KEY = (
+        "missing-key",
+        "`providers`, or one bound of a profile, is not set",
+        "add the key",
+    )
+    INVALID_VALUE = (
+        "invalid-value",
+        "The value is of the wrong kind or out of range. onnxruntime would refuse it, or read it as something else",
+        "write a value of the kind that the message names",
+    )
+    AMBIGUOUS_VALUE = (
+        "ambiguous-value",
+        'The value has two readings, as `010`, `4G` and `"C:\\temp"` do',
+        "write it so that it has one",
+    )
+    SUSPICIOUS_VALUE = (
+        "suspicious-value",
+        "The value is valid, but known to be slow or unsafe, or cannot be meant: a memory limit of 2048 bytes, or "
+        "more threads than processors",
+        "change it, or remove it for onnxruntime's default",
+    )
+    UNSUPPORTED_RELEASE = (
+        "unsupported-release",
+        "A target release lacks the key or value, or cannot load the model's opset or IR version. A warning where "
+        "that release would ignore the setting",
+        "do without it, or raise the config's onnxruntime to the release that has it",
+    )
+    IGNORED_OPTION = (
+        "ignored-option",
+        "onnxruntime accepts the setting and does nothing with it, usually because another is off or its provider "
+        "is not listed",
+        "turn on what it depends on, or remove it",
+    )
+    CONFLICTING_OPTIONS = (
+        "conflicting-options",
+        "Two settings cannot both hold, so creation fails or one of them is lost",
+        "keep one of the two",
+    )
+    DUPLICATE_PROVIDER = (
+        "duplicate-provider",
+        "A provider is listed twice, and onnxruntime would ignore the second",
+        "keep the first",
+    )
+    PROVIDER_ORDER = (
+        "provider-order",
+        "The CPU is not last, or TensorRT is not followed by CUDA, so nodes go to a slower provider",
+        "list tensorrt, then cuda, then cpu",
+    )
+    REQUIRE_NOT_LISTED = (
+        "require-not-listed",
+        "`require` names a provider that `providers` does not, so it can never be met",
+        "list the provider, or take it out of require",
+    )
+    DEVICE_MISMATCH = (
+        "device-mismatch",
+        "TensorRT and CUDA are on different devices or streams, so one model is split between them",
+        "give both the same one",
+    )
+    INVALID_PROFILE = (
+        "invalid-profile",
+        "A shape profile is incomplete, inverted, of mixed rank, or has a name that onnxruntime would cut. It "
+        "would be dropped, or fail the engine build",
+        "give each input a min, an opt and a max of the same rank, with min <= opt <= max",
+    )
+    MISSING_PROFILE = (
+        "missing-profile",
+        "TensorRT has no shape profile for a dynamic input. With none at all it builds the engine again whenever "
+        "an input outgrows it; with some, creation fails",
+        "add the input to shapes, or fix its dimensions in session.free_dimensions",
+    )
+    INT8_CALIBRATION = (
+        "int8-calibration",
+        "TensorRT's INT8 takes its scales from Q/DQ nodes in the model or from a calibration table, and has "
+        "neither or both",
+        "use a model with Q/DQ nodes, or name a calibration table for one without",
+    )
+    GRAPH_CAPTURE = (
+        "graph-capture",
+        "Graph capture replays one recorded run. It is refused with control flow or with work on another provider,"
+        " and gives wrong results if a shape changes",
+        "turn capture off, or use a model with fixed shapes and no control flow",
+    )
+    MISSING_FILE = (
+        "missing-file",
+        "A named file is absent, or the model is a Git LFS pointer. A warning in `validate`, as CI rarely has it, "
+        "and an error at creation. A missing `extends` is always an error",
+        "check the path, which starts at the file that names it",
+    )
+    INVALID_MODEL = (
+        "invalid-model",
+        "The model or its external data is damaged, or onnxruntime cannot load it",
+        "download or export the model again",
+    )
+    MODEL_MISMATCH = (
+        "model-mismatch",
+        "A setting does not fit the model: a profile, a free dimension, an operator's name, or cuDNN turned off. "
+        "onnxruntime ignores it or fails",
+        "use the names and shapes that the model has",
+    )
+    OVERWRITES_MODEL = (
+        "overwrites-model",
+        "An output path leads to the model or its external data, which onnxruntime would destroy",
+        "choose another name",
+    )
+    UNWRITABLE_PATH = (
+        "unwritable-path",
+        "An output path is a folder, or its folder cannot be made",
+        "name a file in a folder that can be written",
+    )
+    NO_SUCH_DEVICE = (
+        "no-such-device",
+        "The device id is not below the number of GPUs",
+        "use a lower id, or make more GPUs visible",
+    )
+    REFUSED_BY_RUNTIME = (
+        "refused-by-runtime",
+        "onnxruntime refused a setting, usually an unchecked one",
+        "change or remove the setting",
+    )
+    NOT_APPLIED = (
+        "not-applied",
+        "The live session differs from what was sent, so onnxruntime misread or changed a setting",
+        "write the value in onnxruntime's own form, or move it out of unchecked",
+    )
+    RUNS_ON_CPU = (
+        "runs-on-cpu",
+        "CUDA has no kernel for some of the model's computing nodes, so each run copies their tensors to the CPU "
+        "and back",
+        "export the model with operators and types that CUDA has",
+    )
+    NOT_CHECKED = (
+        "not-checked",
+        "A dry run had to leave something out, such as TensorRT's own placement",
+        "create the session on the target machine to check the rest",
+    )
+    INCONCLUSIVE = (
+        "inconclusive",
+        "A check could not finish, for a reason that need not lie in the config: a crash, a timeout, no compiler, "
+        "or a limit of the stand-in libraries",
+        "mend the cause that is named, or create the session on the target machine",
+    )
+    BROKEN_INSTALLATION = (
+        "broken-installation",
+        "onnxruntime is missing, too old or cannot be imported, or two of its wheels have overwritten each other",
+        "uninstall every onnxruntime package, then install one",
+    )
+    MISSING_LIBRARY = (
+        "missing-library",
+        "A provider loads, but lacks a library that it opens later for some operators, such as cuDNN for convolutions",
+        "install the library",
+    )

@@ -1,0 +1,85 @@
+"""The facts about releases, held against the installed wheel. `make test-releases` runs this on each of them."""
+
+import mmap
+import re
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from epconfig import ModelError, SessionFactory
+from epconfig.checks.releases import check_releases
+from epconfig.config.schema import PROVIDERS, SessionConfig
+from epconfig.config.setup import Setup
+from epconfig.options.entries import ENTRIES, LONGEST_KEY, LONGEST_VALUE
+from epconfig.options.optimizers import OPTIMIZERS
+from epconfig.options.releases import NEWEST, NEWEST_IR, NEWEST_OPSETS, OLDEST
+from tests.support.models import CPU, CUDA, RELEASE, RELU, matmul, parse
+
+pytestmark = pytest.mark.skipif(RELEASE > NEWEST, reason="a newer release may have raised a limit")
+
+# Only other providers and other processors read these, so this wheel does not hold them.
+NOT_IN_THIS_BUILD = re.compile(r"share_ep_contexts|weightless_ep_context|context_source_model|kleidiai|paged_attention")
+
+
+def relu(ir_version=8, domain=None, version=None):
+    model = parse("g (float[1] x) => (float[1] y) { y = Relu(x) }")
+    model.ir_version = ir_version
+    if domain == "ai.onnx":
+        model.opset_import[0].version = version
+    elif domain:
+        model.opset_import.add(domain=domain, version=version)
+    return model.SerializeToString()
+
+
+def test_the_newest_ir_version():
+    newest = NEWEST_IR.at(RELEASE)
+    assert SessionFactory(["cpu"]).create(relu(newest)).get_providers() == [CPU]
+    with pytest.raises(ModelError, match=f"has IR version {newest + 1}.*export it with IR version {newest}"):
+        SessionFactory(["cpu"]).create(relu(newest + 1))
+
+
+@pytest.mark.parametrize("domain", NEWEST_OPSETS)
+def test_the_newest_opset(domain):
+    newest = NEWEST_OPSETS[domain].at(RELEASE)
+    assert SessionFactory(["cpu"]).create(relu(8, domain, newest)).get_providers() == [CPU]
+    with pytest.raises(ModelError, match=f"has {domain} opset {newest + 1}"):
+        SessionFactory(["cpu"]).create(relu(8, domain, newest + 1))
+
+
+def test_the_longest_entry():
+    key, value = "k" * LONGEST_KEY.at(RELEASE), "v" * LONGEST_VALUE.at(RELEASE)
+    onnxruntime.SessionOptions().add_session_config_entry(key, value)
+    for too_long in ((key + "k", value), (key, value + "v")):
+        with pytest.raises(RuntimeError):
+            onnxruntime.SessionOptions().add_session_config_entry(*too_long)
+
+
+def test_an_entry_is_in_the_wheel_of_its_first_release_and_in_none_before():
+    """onnxruntime stores any key, so only its binary shows which it reads."""
+    [module] = Path(onnxruntime.__file__).parent.glob("capi/onnxruntime_pybind11_state*.[sp][oy]*")
+    with module.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
+        for name, entry in ENTRIES.items():
+            if entry.since > RELEASE:
+                assert binary.find(f"{name}\0".encode()) < 0, name
+            elif entry.since == RELEASE > OLDEST and not NOT_IN_THIS_BUILD.search(name):
+                assert binary.find(name.encode()) >= 0, name
+
+
+@pytest.mark.skipif(CUDA not in onnxruntime.get_available_providers(), reason="needs onnxruntime-gpu")
+def test_the_gpu_wheel_has_every_provider():
+    assert {provider.provider for provider in PROVIDERS.values()} <= set(onnxruntime.get_available_providers())
+
+
+def test_every_optimizer_that_the_wheel_runs_is_known(capfd):
+    SessionFactory(["cpu"], session={"log_severity_level": 1}).create(RELU)
+    names = set(re.findall(r"GraphTransformer (\w+) modified", capfd.readouterr().err))
+    assert "ConstantFolding" in names
+    assert names <= OPTIMIZERS
+
+
+def test_free_dimensions_are_said_to_be_ignored_exactly_where_they_are(tmp_path):
+    settings = {"graph_optimization_level": "disabled", "free_dimensions": {"batch": 2}}
+    session = SessionFactory(["cpu"], session=settings).create(matmul(tmp_path / "m.onnx"))
+    findings = list(check_releases(Setup.of(SessionConfig(providers=["cpu"], session=settings)), [RELEASE]))
+    assert session.get_inputs()[0].shape == (["batch", 64] if findings else [2, 64])
