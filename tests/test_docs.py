@@ -23,6 +23,7 @@ def blocks(page, language):
         for page in PAGES
         for language in ("toml", "yaml")
         for text in blocks(page, language)
+        if not text.startswith("# .")  # Another tool's file.
     ],
 )
 def test_a_config_in_the_docs_has_no_mistake(write, language, text):
@@ -32,7 +33,9 @@ def test_a_config_in_the_docs_has_no_mistake(write, language, text):
 
 
 @pytest.mark.machine("full")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "session" in "".join(blocks(page, "python"))], ids=lambda page: page.name
+)
 def test_the_python_of_a_page_runs(page, tmp_path):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     shutil.copy(DEMO, tmp_path / "model.onnx")
@@ -41,9 +44,9 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     assert names["session"].get_providers()[0] != "CPUExecutionProvider"
 
 
-def test_every_finding_code_is_explained():
-    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text())
-    assert sorted(listed) == sorted(code.value for code in Code)
+def test_the_table_of_codes_says_what_explain_says():
+    listed = re.findall(r"(?m)^\| `([a-z0-9-]+)` \| (.*) \|$", (ROOT / "docs/findings.md").read_text())
+    assert dict(listed) == {code.value: code.meaning for code in Code}
 
 
 def test_every_public_name_is_in_the_library_page():

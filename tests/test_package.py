@@ -2,25 +2,18 @@
 
 import json
 import shutil
-import subprocess
 import sys
 import zipfile
 
 import pytest
 
+from tests.support.commands import output_of
 from tests.support.models import CPU, ROOT
-
-
-def output_of(*command, cwd=None, status=0):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, text=True, capture_output=True)
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result.stdout + result.stderr * bool(status)
 
 
 def test_importing_loading_and_validating_need_nothing_heavy():
     program = """if True:
-        import sys, epconfig, epconfig.cli
+        import sys, epconfig, epconfig.cli.validate
         from epconfig import *
         SessionFactory.from_config(load("configs/tensorrt.yaml"))
         validate("configs/service.toml")

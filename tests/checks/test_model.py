@@ -80,7 +80,8 @@ def branch_on(condition, size="2"):
 ON_CONSTANTS = branch_on("c = Equal(two, two)")
 ON_SHAPE = "s = Size(x) c = Equal(s, two)"
 LOOP = """g (float[2] x) => (float[2] y) <int64 n = {3}> {
-    y = Loop(n, , x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) { on = Identity(go) w = Relu(v) }>
+    y = Loop(n, , x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w)
+        { on = Identity(go) w = Relu(v) }>
 }"""
 FAILS, DOUBT = "error graph-capture cuda.enable_cuda_graph", "warning graph-capture cuda.enable_cuda_graph"
 UNOPTIMIZED = 'session.graph_optimization_level = "disabled"'
@@ -158,7 +159,8 @@ def test_cudnn_may_be_off_only_for_a_model_that_does_without(judge):
             10,
             23,
             ">=1.22",
-            "opset 23, which onnxruntime 1.22 cannot load (export it with ai.onnx opset 22 or lower, or use onnxruntime 1.23",
+            "opset 23, which onnxruntime 1.22 cannot load "
+            "(export it with ai.onnx opset 22 or lower, or use onnxruntime 1.23",
         ),
         (12, 21, "1.23", "IR version 12, which onnxruntime 1.23 cannot load"),
         (10, 99, None, "no release up to 1.32 has 99"),

@@ -1,4 +1,3 @@
-import json
 import os
 
 import numpy as np
@@ -6,24 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from epconfig.cli import main
+from tests.support.commands import as_json, epconfig
 from tests.support.models import CPU, CUDA, DEMO, ROOT, X, matmul, save
 
 ON_CPU = 'providers = ["cpu"]\n'
-
-
-def epconfig(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
-def as_json(*arguments, status=0):
-    result = epconfig(*arguments, "--format", "json")
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
-
-
-@pytest.fixture(autouse=True)
-def _in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_validate_shows_the_line_and_the_fix(write):

@@ -1,14 +1,25 @@
 """The `epconfig` command."""
 
+from importlib import import_module
+
 import click
 
 from epconfig.cli.output import log_to_stderr
-from epconfig.cli.run import run
-from epconfig.cli.show import show
-from epconfig.cli.validate import validate
+
+_COMMANDS = ("validate", "explain", "schema", "show", "run")
 
 
-@click.group(commands=[validate, run, show], context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    """Imports only the command that is run. Each is the function of its name in the module of its name."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="epconfig")
 @click.pass_context
 def main(context: click.Context) -> None:

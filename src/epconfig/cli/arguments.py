@@ -1,8 +1,11 @@
 """Options that several commands take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import click
+
+Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, str]:
@@ -16,9 +19,13 @@ def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[s
     return parsed
 
 
-format_option = click.option(
-    "--format", "output_format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
-)
+def format_option(*formats: str) -> Callable[[Command], Command]:
+    """The first format is the default."""
+    return click.option(
+        "--format", "output_format", type=click.Choice(formats, case_sensitive=False), default=formats[0]
+    )
+
+
 env_option = click.option("--env", metavar="NAME", help="Lay [env.NAME] over the file. Default: $EPCONFIG_ENV.")
 set_option = click.option(
     "--set",

@@ -18,11 +18,15 @@ _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 _LONGEST_SOURCE_LINE = 160
 
 
+def printable(text: str) -> str:
+    """Control characters from a user's file are spelt out, so that they cannot drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
-    """Print one line. Control characters from a user's file are spelt out, so that they cannot drive the terminal."""
-    safe = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """Print one line."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    click.secho(safe.encode(encoding, "backslashreplace").decode(encoding), fg=colour, err=err)
+    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), fg=colour, err=err)
 
 
 def print_json(result: object) -> None:

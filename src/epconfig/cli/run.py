@@ -24,7 +24,7 @@ from epconfig.runtime.factory import SessionFactory
 @click.option("--output", metavar="FILE.npz", help="Save the outputs here.")
 @env_option
 @set_option
-@format_option
+@format_option("text", "json")
 def run(
     file: str,
     model: str | None,

@@ -18,7 +18,7 @@ _WIDEST_COLUMN = 72
 @click.argument("file")
 @env_option
 @set_option
-@format_option
+@format_option("text", "json")
 def show(file: str, env: str | None, overrides: dict[str, str], output_format: str) -> None:
     """Print the resolved config, and where each value came from."""
     with reporting_failure(output_format):

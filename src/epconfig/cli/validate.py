@@ -10,7 +10,7 @@ from epconfig.cli.arguments import format_option
 from epconfig.cli.output import print_findings, print_json, say
 from epconfig.codes import Code
 from epconfig.errors import ConfigError
-from epconfig.options.names import suggest
+from epconfig.options.names import counted, suggest
 
 
 def _known_codes(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
@@ -27,7 +27,7 @@ def _known_codes(context: click.Context, parameter: click.Parameter, values: Seq
 @click.option("--onnxruntime", metavar="RELEASES", help="Check for these releases: 1.22, or '>=1.22'.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--ignore", metavar="CODE", multiple=True, callback=_known_codes, help="Leave out this code. Repeatable.")
-@format_option
+@format_option("text", "json", "github", "sarif")
 def validate(
     paths: Sequence[str], model: str | None, onnxruntime: str | None, strict: bool, ignore: set[str], output_format: str
 ) -> None:
@@ -40,13 +40,19 @@ def validate(
     counts = Counter(found.severity for found in findings)
     if output_format == "json":
         print_json({"findings": list(map(asdict, findings))})
+    elif output_format == "sarif":
+        from epconfig.cli.pipelines import sarif
+
+        print_json(sarif(findings))
     else:
-        print_findings(findings)
-        others = f"; passed over {_count(result.passed_over, 'other file')}" if result.passed_over else ""
-        totals = f"{_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}"
-        say(f"Checked {_count(result.checked, 'file')}: {totals}{others}")
+        if output_format == "github":
+            from epconfig.cli.pipelines import github_annotation
+
+            for found in findings:
+                say(github_annotation(found))
+        else:
+            print_findings(findings)
+        others = f"; passed over {counted(result.passed_over, 'other file')}" if result.passed_over else ""
+        totals = f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
+        say(f"Checked {counted(result.checked, 'file')}: {totals}{others}")
     sys.exit(1 if counts["error"] or (strict and counts["warning"]) else 0)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

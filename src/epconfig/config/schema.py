@@ -31,6 +31,9 @@ class FormatVersion(Whole):
             raise refusal(f"is {version}, but this epconfig reads format {FORMAT_VERSION}", hint)
         return version
 
+    def describe(self) -> str:
+        return str(FORMAT_VERSION)
+
 
 @dataclass(frozen=True)
 class ProviderName(Kind):
@@ -50,6 +53,9 @@ class ProviderName(Kind):
         hint = suggest(fold(value).partition("execution")[0], spellings.values())
         hint = hint or f"use {either(dict.fromkeys(spellings.values()))}"
         raise refusal(f"names {shown(value)}, which is not a known provider", hint, Code.UNKNOWN_PROVIDER)
+
+    def describe(self) -> str:
+        return f"{either(PROVIDERS)}, or the full name of one"
 
 
 class ProviderList(Items):

@@ -56,6 +56,9 @@ class _ProcessorGroup(Kind):
             return ",".join(map(str, processors))
         raise refusal("holds a group with no processor")
 
+    def describe(self) -> str:
+        return "a group of processors, such as 1,2 or 3-6"
+
 
 class _BlockSize(Whole):
     def parse(self, value: Any) -> int:
@@ -63,6 +66,9 @@ class _BlockSize(Whole):
         if size > 0 and (size < 16 or size.bit_count() != 1):
             raise refusal(f"must be -1, 0 or a power of two from 16 on, not {size}")
         return size
+
+    def describe(self) -> str:
+        return "-1, 0 or a power of two from 16 on"
 
 
 def _entry(name: str, kind: Kind, description: str, since: str | None = None, *marks: object) -> Option:
@@ -290,6 +296,9 @@ class Entries(Named):
 
 class CheckedEntries(Entries):
     """Entries that must be known, each with its own kind of value."""
+
+    def describe(self) -> str:
+        return "a table of the entries below"
 
     def _parse_entry(self, name: str, value: Any, *, with_hint: bool) -> Any:
         if option := entry_option(name):

@@ -23,7 +23,7 @@ BACKSLASH_HINT = "inside double quotes a backslash starts an escape: use single 
 
 # What a backslash in double quotes can turn into, in TOML or YAML, and what UTF-8 cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_NUMBER = r"[+-]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
+NUMBER = r"[+-]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
 _LONGEST_NUMBER = 64
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
@@ -69,20 +69,27 @@ class Kind:
         """The canonical form of `value`. Parsing that form again changes nothing."""
         raise NotImplementedError
 
+    def describe(self) -> str:
+        """What it takes, in a few words."""
+        raise NotImplementedError
+
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         return core_schema.no_info_before_validator_function(self.parse, handler(source))
 
 
 class Boolean(Kind):
-    _WORDS: ClassVar = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    WORDS: ClassVar = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
         ("0", "false", "no", "off"), False
     )
 
     def parse(self, value: Any) -> bool:
-        flag = value if isinstance(value, bool) else self._WORDS.get(_numeral(value))
+        flag = value if isinstance(value, bool) else self.WORDS.get(_numeral(value))
         if flag is None:
             raise refusal(f"must be true or false, not {shown(value)}")
         return flag
+
+    def describe(self) -> str:
+        return "true or false"
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,10 @@ class Whole(Kind):
             raise refusal(f"must be a multiple of {self.multiple_of}, not {shown(value)}")
         return number
 
+    def describe(self) -> str:
+        limits = f"{self.minimum} or more" if self.maximum >= INT32_MAX else f"from {self.minimum} to {self.maximum}"
+        return f"a whole number, {limits}" + (f", in steps of {self.multiple_of}" if self.multiple_of > 1 else "")
+
     def _read(self, text: str) -> int | None:
         if re.fullmatch(r"[+-]?0[0-9_]+", text):
             raise refusal(
@@ -114,7 +125,7 @@ class Whole(Kind):
             )
         if re.fullmatch(r"0x[0-9a-f]+", text):
             return int(text, 16)
-        if re.fullmatch(_NUMBER, text) and (number := Decimal(text)) == int(number):
+        if re.fullmatch(NUMBER, text) and (number := Decimal(text)) == int(number):
             return int(number)
         return None
 
@@ -128,8 +139,11 @@ class Size(Whole):
 
     maximum: int = SIZE_MAX
 
+    def describe(self) -> str:
+        return f"a size such as 4GiB or 500 MB; in bytes, {super().describe()}"
+
     def _read(self, text: str) -> int | None:
-        match = re.fullmatch(rf"({_NUMBER})\s*([kmgt]?i?b?)", text)
+        match = re.fullmatch(rf"({NUMBER})\s*([kmgt]?i?b?)", text)
         if not match or not match[2]:
             return super()._read(text)
         number, unit = match.groups()
@@ -154,6 +168,9 @@ class Address(Whole):
 
     maximum: int = SIZE_MAX
 
+    def describe(self) -> str:
+        return "a memory address, which only code can set"
+
 
 class Text(Kind):
     def parse(self, value: Any) -> str:
@@ -169,6 +186,9 @@ class Text(Kind):
             )
         return str.__str__(text)  # A member of a str enum gives its value.
 
+    def describe(self) -> str:
+        return "text"
+
 
 @dataclass(frozen=True)
 class Pattern(Text):
@@ -182,6 +202,9 @@ class Pattern(Text):
         if not re.fullmatch(self.regex, text):
             raise refusal(f"must be {self.expected}, not {shown(value)}")
         return text
+
+    def describe(self) -> str:
+        return self.expected
 
 
 class Role(Enum):
@@ -207,6 +230,9 @@ class Location(Text):
     def parse(self, value: Any) -> str:
         return super().parse(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
+    def describe(self) -> str:
+        return "a path"
+
 
 @dataclass(frozen=True)
 class FileName(Location):
@@ -219,6 +245,9 @@ class FileName(Location):
         if re.search(r"[/\\]", name) or name in (".", ".."):
             raise refusal(f"must be a file name with no folder, not {shown(name)}")
         return name
+
+    def describe(self) -> str:
+        return "a file name with no folder"
 
 
 @dataclass(frozen=True)
@@ -238,6 +267,9 @@ class Choice(Kind):
         hint = suggest(typed, self.names) if isinstance(typed, str) else None
         raise refusal(f"must be {either(self.names)}, not {shown(value)}", hint)
 
+    def describe(self) -> str:
+        return either(name or '""' for name in self.names)
+
 
 @dataclass(frozen=True)
 class Items(Kind):
@@ -256,6 +288,9 @@ class Items(Kind):
         if findings:
             raise ConfigError(dict.fromkeys(findings))
         return items
+
+    def describe(self) -> str:
+        return f"a list, or text with {self.separators[0]!r} between its items; each is {self.item.describe()}"
 
     def split(self, value: Any) -> list[Any]:
         if isinstance(value, str):

@@ -77,3 +77,6 @@ class ReleaseRange(Text):
         if not releases:
             raise refusal(f"is {shown(value)}, which admits no release from {OLDEST} to {NEWEST}")
         return text
+
+    def describe(self) -> str:
+        return f"a release from {OLDEST} to {NEWEST}, or a range in pip's form"

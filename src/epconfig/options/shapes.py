@@ -59,6 +59,9 @@ class _NamedShape(Text):
         _check_input_name(name)
         return _spell(name.strip(), _DIMS.parse(dims))
 
+    def describe(self) -> str:
+        return "an input's name and shape, such as ids:1x16"
+
 
 PROFILE_TEXT = Joined(_NamedShape())
 """onnxruntime's own form of one bound: `input_ids:1x16,mask:1x16`."""

@@ -122,6 +122,9 @@ class Section(Kind):
     def parse(self, value: Any) -> Table:
         return build(self.table, value)
 
+    def describe(self) -> str:
+        return "a table"
+
 
 @dataclass(frozen=True)
 class Named(Kind):
@@ -148,6 +151,9 @@ class Named(Kind):
         if findings:
             raise ConfigError(findings)
         return {name: item for name, item in parsed.items() if item is not None}
+
+    def describe(self) -> str:
+        return f"a table whose keys stay exactly as typed; each value is {self.item.describe()}"
 
     def parse_item(self, name: str, value: Any, *, with_hint: bool) -> Any:
         return None if value is None else self.item.parse(value)

@@ -1,0 +1,97 @@
+"""Options and finding codes in full, from their declarations."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from epconfig.codes import Code
+from epconfig.config.catalogue import catalogue
+from epconfig.config.schema import SessionConfig
+from epconfig.options.declaration import (
+    Caution,
+    IgnoredFrom,
+    Needs,
+    Option,
+    RelativeOnlyBefore,
+    RelativeTo,
+    Since,
+    UnlessOff,
+)
+from epconfig.options.entries import entry_option
+from epconfig.options.kinds import shown
+from epconfig.options.names import either, fold, suggest
+from epconfig.options.table import option_name
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    kind: Literal["option", "code"]
+    description: str
+    takes: str | None = None
+    since: str | None = None
+    notes: list[str] = field(default_factory=list)
+    holds: list[str] = field(default_factory=list)
+    """The keys inside it, if it is a table."""
+    fix: str | None = None
+
+
+def explanations(name: str) -> list[Explanation]:
+    """What a code, a finding's key or a bare option name stands for. Several tables can have one bare name."""
+    for code in Code:
+        if fold(code.value) == fold(name):
+            return [Explanation(code.value, "code", f"{code.meaning}.", fix=code.remedy)]
+    key = _declared_form(name)
+    known = catalogue()
+    keys = [key] if key in known else [other for other, option in known.items() if option.name == key]
+    if not keys and (option := entry_option(key.removeprefix("session.entries."))):
+        return [_explain(f"session.entries.{option.name}", option)]
+    return [_explain(key, known[key]) for key in keys]
+
+
+def nearest_name(name: str) -> str | None:
+    options = catalogue()
+    return suggest(name, [*(option.name for option in options.values()), *options, *(code.value for code in Code)])
+
+
+def notes_on(option: Option) -> Iterator[str]:
+    for mark in option.marks:
+        match mark:
+            case Since(version, value) if value is not None:
+                yield f"The value {shown(value)} needs onnxruntime {version} or later."
+            case IgnoredFrom(version):
+                yield f"onnxruntime ignores it from {version} on."
+            case Needs():
+                yield f"It does nothing without {either(mark.any_of)}."
+            case UnlessOff(switch):
+                yield f"It does nothing while {switch} is off."
+            case Caution(value, predicate):
+                yield f"The value {shown(value)} {predicate}."
+            case RelativeTo():
+                when = f"While {mark.when} is on, a" if mark.when else "A"
+                yield f"{when} relative path starts at the folder of {either(mark.first_of)}."
+            case RelativeOnlyBefore(version, when):
+                yield f"Before {version}, onnxruntime refuses an absolute path when {when}."
+
+
+def _declared_form(name: str) -> str:
+    table, dot, rest = re.sub(r"^env\.[^.]+\.", "", fold(name)).partition(".")
+    key = (option_name(SessionConfig, table) or table) + dot + rest
+    key = re.sub(r"^shapes\..+\.(min|opt|max)$", r"shapes.NAME.\1", key)
+    if key not in catalogue():  # What follows a table with keys of the user's own.
+        key = re.sub(r"^(shapes|env|session\.free_dimension\w+|\w+\.unchecked)\..*", r"\1", key)
+    return key
+
+
+def _explain(key: str, option: Option) -> Explanation:
+    inside = [other.removeprefix(f"{key}.") for other in catalogue() if other.startswith(f"{key}.")]
+    return Explanation(
+        key,
+        "option",
+        option.description,
+        takes=option.kind.describe(),
+        since=str(option.since),
+        notes=list(notes_on(option)),
+        holds=[name for name in inside if not name.startswith("entries.")],
+    )

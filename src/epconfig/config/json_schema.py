@@ -1,0 +1,106 @@
+"""A JSON Schema of the config file, for editors. It is looser than `validate`, and never refuses a valid file."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from epconfig.config.explanation import notes_on
+from epconfig.config.schema import FORMAT_VERSION, PROVIDERS, FormatVersion, ProviderName, SessionConfig
+from epconfig.config.stack import FILE_KEYS, FILE_OPTIONS
+from epconfig.options.declaration import Option
+from epconfig.options.entries import ENTRIES, OPEN_FAMILIES, CheckedEntries
+from epconfig.options.kinds import NUMBER, Address, Boolean, Choice, Items, Kind, Size, Text, Verbatim, Whole
+from epconfig.options.releases import OLDEST
+from epconfig.options.table import Named, Section, options_of
+
+Schema = dict[str, Any]
+
+# A key in another letter case, or with - for _, is valid but is not offered.
+_OTHER_SPELLINGS = "[A-Z-]|executionprovider$"
+_UNSET: Schema = {"type": "null"}
+
+
+def json_schema() -> Schema:
+    """Nothing is required, as `extends` or an environment may supply it."""
+    options = options_of(SessionConfig)
+    shared = {name: _property(option) for name, option in options.items() if name not in FILE_KEYS}
+    # Editors show the description that stands beside a reference, and draft 7 ignores all else there.
+    references = {
+        name: {"description": schema["description"], "$ref": f"#/definitions/{name}"} for name, schema in shared.items()
+    }
+    own = {
+        "version": _property(options["version"]),
+        "extends": _property(FILE_OPTIONS["extends"]),
+        "env": {"description": FILE_OPTIONS["env"].description} | _table({}, _table(references)),
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "epconfig",
+        "description": "The settings of an ONNX Runtime session and its execution providers.",
+        **_table(own | references),
+        "definitions": shared,
+    }
+
+
+def _property(option: Option) -> Schema:
+    since = [f"Needs onnxruntime {option.since} or later."] * (option.since > OLDEST)
+    return {"description": " ".join([option.description, *since, *notes_on(option)])} | _values(option.kind)
+
+
+def _table(properties: Mapping[str, Schema], others: Schema | None = None) -> Schema:
+    if others is None:
+        return _table(properties, {}) | {"patternProperties": {_OTHER_SPELLINGS: {}}, "additionalProperties": False}
+    return {"type": ["object", "null"], "properties": properties, "additionalProperties": others}
+
+
+def _values(kind: Kind) -> Schema:
+    # TOML nests a name that has dots and no quotes.
+    nested: Schema = {"type": "object"}
+    match kind:
+        case Section(table):
+            return _table({name: _property(option) for name, option in options_of(table).items()})
+        case CheckedEntries():
+            families: Schema = {f"^{re.escape(prefix)}": {} for prefix in OPEN_FAMILIES}
+            entries = {name: _property(option) for name, option in ENTRIES.items()}
+            return _table(entries, nested) | {"patternProperties": families}
+        case Named(item):
+            nested |= {"additionalProperties": {"type": "object"}} if isinstance(item, Section) else {}
+            return _table({}, {"anyOf": [_values(item), nested]})
+    return {"anyOf": [*_forms(kind), _UNSET]}
+
+
+def _forms(kind: Kind) -> list[Schema]:
+    """The form to offer comes first."""
+    match kind:
+        case FormatVersion():
+            return [{"const": FORMAT_VERSION}, _spelt([str(FORMAT_VERSION)])]
+        case Address():
+            return [{"const": 0}, _spelt(["0"])]
+        case Boolean():
+            return [{"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 1}, _spelt(Boolean.WORDS)]
+        case Whole(minimum, maximum):
+            unit = r"\s*[kKmMgGtT]?[iI]?[bB]?" if isinstance(kind, Size) else ""
+            number = NUMBER.replace("e", "[eE]")
+            text = {"type": "string", "pattern": rf"^\s*(?:{number}{unit}|0[xX][0-9a-fA-F]+)\s*$"}
+            return [{"type": "integer", "minimum": minimum, "maximum": maximum}, text]
+        case Choice(names, aliases):
+            return [{"enum": list(names)}, _spelt([*names, *aliases])]
+        case ProviderName():
+            return [{"enum": list(PROVIDERS)}, _spelt([*PROVIDERS, *(table.provider for table in PROVIDERS.values())])]
+        case Items(item):
+            return [{"type": "array", "items": {"anyOf": _forms(item)}}, {"type": ["string", "number"]}]
+        case Verbatim():
+            return [{"type": ["string", "number", "boolean"]}]
+        case Text():
+            return [{"type": ["string", "number"]}]
+    return [{}]
+
+
+def _spelt(words: Iterable[str]) -> Schema:
+    """Any of the words, in any letter case and with any _ or -. JSON Schema's patterns take no flags."""
+
+    def pattern(word: str) -> str:
+        letters = word.lower().replace("_", "")
+        return "[_-]*".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in letters)
+
+    return {"type": "string", "pattern": rf"^\s*(?:{'|'.join(dict.fromkeys(map(pattern, words)))})\s*$"}
