@@ -26,7 +26,10 @@ def test_importing_loading_and_validating_need_nothing_heavy():
     ("package", "words"),
     [
         ("", "uninstall every onnxruntime package"),
-        ("raise ImportError('libcudart.so.13: cannot open shared object file')", "install libcudart.so.13"),
+        (
+            "raise ImportError('libcudart.so.13: cannot open shared object file')",
+            'pip install "nvidia-cuda-runtime==13.*"',
+        ),
         ("__version__ = '1.18.1'", "too old"),
     ],
 )
@@ -55,4 +58,4 @@ def test_a_built_wheel_works_outside_the_checkout_with_and_without_onnxruntime(t
     output_of(pip, "install", f"{wheel}[cpu]")
     result = json.loads(output_of(*run, cwd=tmp_path))
     assert result["providers"] == [CPU]
-    assert "replace it with onnxruntime-gpu" in result["skipped"][0]["reason"]
+    assert "pip uninstall -y onnxruntime && pip install onnxruntime-gpu" in result["skipped"][0]["fix"]

@@ -1,12 +1,13 @@
 """The three calls that start from a file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from epconfig.checks.files import overwrites
-from epconfig.checks.survey import survey
+from epconfig.checks.survey import Survey, survey
 from epconfig.checks.validation import check_layers
+from epconfig.config.limits import DEFAULT_TIMEOUT
 from epconfig.config.overrides import ENV_VARIABLE, from_overrides, from_variables
 from epconfig.config.schema import SessionConfig
 from epconfig.config.stack import override_layers, read_stack
@@ -45,8 +46,27 @@ def create_session(
     return SessionFactory.from_config(load(path, env=env, overrides=overrides)).create(model)
 
 
-def validate(*paths: PathLike, model: PathLike | None = None, onnxruntime: str | None = None) -> list[Finding]:
-    """Check files and folders: the base and every environment. It needs no onnxruntime, and reads no variable."""
-    return survey(
-        [os.fspath(path) for path in paths], None if model is None else os.fspath(model), onnxruntime
-    ).findings
+def validate(
+    *paths: PathLike,
+    model: PathLike | None = None,
+    onnxruntime: str | None = None,
+    dry_run: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> list[Finding]:
+    """Check files and folders: the base and every environment. It needs no onnxruntime, and reads no variable.
+
+    `dry_run` also creates each session in a child process, which gets `timeout` seconds.
+    """
+    return check_paths(paths, model, onnxruntime, timeout if dry_run else None).findings
+
+
+def check_paths(
+    paths: Sequence[PathLike], model: PathLike | None, onnxruntime: str | None, dry_run_timeout: float | None
+) -> Survey:
+    arguments = ([os.fspath(path) for path in paths], None if model is None else os.fspath(model), onnxruntime)
+    if dry_run_timeout is None:
+        return survey(*arguments)
+    from epconfig.runtime.dryrun.runner import DryRunner
+
+    with DryRunner(dry_run_timeout) as dry_run:
+        return survey(*arguments, dry_run)

@@ -52,7 +52,7 @@ def test_validate_as_json(write):
         (["--model", "config.toml"], 1),
         (["--ignore", "provider-ordre"], 2),
         (["--onnxruntime", "new"], 2),
-        (["--dry-run"], 2),
+        (["--timeout", "0"], 2),
     ],
 )
 def test_the_exit_status_of_validate(write, flags, status):

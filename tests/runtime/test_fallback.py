@@ -52,7 +52,9 @@ def test_a_session_lands_on_the_best_provider_that_loads_and_says_what_it_skippe
     assert session.report.providers == session.get_providers() == providers
     assert [skip.provider for skip in session.report.skipped] + providers == [TENSORRT, CUDA, CPU]
     assert all(cause in skip.reason for skip in session.report.skipped)
-    assert messages == [f"skipped {skip.provider}: {skip.reason}" for skip in session.report.skipped]
+    assert messages == [
+        f"skipped {skip.provider}: {skip.reason}. To mend that, {skip.fix}" for skip in session.report.skipped
+    ]
     assert printed.getvalue() == ""
 
 

@@ -16,7 +16,7 @@ from unittest import mock
 import cloudpickle
 import pytest
 
-from tests.support import nullgpu
+from epconfig.runtime.dryrun import stand_ins
 
 # The libraries that each lacks, and how many cards it has.
 MACHINES = {
@@ -48,20 +48,27 @@ class Machines:
         if outcome == "failed":
             pytest.fail(text, pytrace=False)
 
+    def libraries(self):
+        folder = self.folder / "all"
+        if not folder.exists():
+            try:
+                stand_ins.build(folder)
+            except stand_ins.BuildError as obstacle:
+                if "did not compile" in str(obstacle):
+                    raise
+                pytest.skip(str(obstacle))
+        return list(folder.iterdir())
+
     def start(self, name):
-        if obstacle := nullgpu.obstacle():
-            pytest.skip(obstacle)
         lacks, cards = MACHINES[name]
-        if not (self.folder / "all").exists():
-            nullgpu.build(self.folder / "all")
         folder = self.folder / name
         folder.mkdir(exist_ok=True)
-        for library in (self.folder / "all").iterdir():
+        for library in self.libraries():
             if not library.name.startswith(lacks) and not (folder / library.name).exists():
                 (folder / library.name).symlink_to(library)
         worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with mock.patch.dict(os.environ, LD_LIBRARY_PATH=str(folder), NULLGPU_DEVICES=str(cards)):
-            absent = [library for library in nullgpu.linked_libraries() if library.startswith(lacks)]
+            absent = [library for library in stand_ins.linked_libraries() if library.startswith(lacks)]
             is_simulated = worker.submit(_lacks_one_of, absent).result() or not absent
         if not is_simulated:
             worker.shutdown()

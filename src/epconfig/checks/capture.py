@@ -13,29 +13,29 @@ from epconfig.options.names import all_of
 from epconfig.options.tensorrt import TensorRTProviderOptions
 
 CUDA_CAPTURE = "cuda.enable_cuda_graph"
-_TENSORRT_CAPTURE = "tensorrt.trt_cuda_graph_enable"
+TENSORRT_CAPTURE = "tensorrt.trt_cuda_graph_enable"
 
 
-def _switches(setup: Setup) -> list[str]:
+def capture_switches(setup: Setup) -> list[str]:
     cuda, tensorrt = setup.listed(CUDAProviderOptions), setup.listed(TensorRTProviderOptions)
     states = {
-        _TENSORRT_CAPTURE: tensorrt and tensorrt.trt_cuda_graph_enable,
+        TENSORRT_CAPTURE: tensorrt and tensorrt.trt_cuda_graph_enable,
         CUDA_CAPTURE: cuda and cuda.enable_cuda_graph,
     }
     return [key for key, is_on in states.items() if is_on]
 
 
 def has_the_whole_graph(setup: Setup) -> Iterator[Finding]:
-    switches, tensorrt = _switches(setup), setup.listed(TensorRTProviderOptions)
-    if not tensorrt or not switches or not setup.knows(_TENSORRT_CAPTURE):
+    switches, tensorrt = capture_switches(setup), setup.listed(TensorRTProviderOptions)
+    if not tensorrt or not switches or not setup.knows(TENSORRT_CAPTURE):
         return
     if switches == [CUDA_CAPTURE] and setup.names.index("tensorrt") < setup.names.index("cuda"):
         predicate = "needs every computing node on CUDA, so creation fails wherever TensorRT takes one"
-        yield error(Code.GRAPH_CAPTURE, CUDA_CAPTURE, predicate, f"set {_TENSORRT_CAPTURE} too, or drop tensorrt")
+        yield error(Code.GRAPH_CAPTURE, CUDA_CAPTURE, predicate, f"set {TENSORRT_CAPTURE} too, or drop tensorrt")
 
 
 def suits_the_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
-    switches = _switches(setup)
+    switches = capture_switches(setup)
     if not switches or not (graph := inspection.graph):
         return
     key = switches[0]  # Only one provider captures.

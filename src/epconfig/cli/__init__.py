@@ -6,7 +6,7 @@ import click
 
 from epconfig.cli.output import log_to_stderr
 
-_COMMANDS = ("validate", "explain", "schema", "show", "run")
+_COMMANDS = ("validate", "explain", "schema", "show", "run", "doctor")
 
 
 class _Commands(click.Group):

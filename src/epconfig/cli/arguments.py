@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import click
 
+from epconfig.config.limits import DEFAULT_TIMEOUT
+
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
@@ -23,6 +25,16 @@ def format_option(*formats: str) -> Callable[[Command], Command]:
     """The first format is the default."""
     return click.option(
         "--format", "output_format", type=click.Choice(formats, case_sensitive=False), default=formats[0]
+    )
+
+
+def timeout_option(job: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--timeout",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 86400, min_open=True),
+        default=DEFAULT_TIMEOUT,
+        help=f"Time allowed for {job}. Default: {DEFAULT_TIMEOUT}.",
     )
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import click
 
-from epconfig.checks.survey import survey
-from epconfig.cli.arguments import format_option
+from epconfig.api import check_paths
+from epconfig.cli.arguments import format_option, timeout_option
 from epconfig.cli.output import print_findings, print_json, say
 from epconfig.codes import Code
 from epconfig.errors import ConfigError
@@ -27,13 +27,22 @@ def _known_codes(context: click.Context, parameter: click.Parameter, values: Seq
 @click.option("--onnxruntime", metavar="RELEASES", help="Check for these releases: 1.22, or '>=1.22'.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--ignore", metavar="CODE", multiple=True, callback=_known_codes, help="Leave out this code. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Also create each session, on stand-in libraries if there is no card.")
+@timeout_option("each dry run")
 @format_option("text", "json", "github", "sarif")
 def validate(
-    paths: Sequence[str], model: str | None, onnxruntime: str | None, strict: bool, ignore: set[str], output_format: str
+    paths: Sequence[str],
+    model: str | None,
+    onnxruntime: str | None,
+    strict: bool,
+    ignore: set[str],
+    dry_run: bool,
+    timeout: float,
+    output_format: str,
 ) -> None:
     """Check config files or folders, with no GPU and no onnxruntime."""
     try:
-        result = survey(paths, model, onnxruntime)
+        result = check_paths(paths, model, onnxruntime, timeout if dry_run else None)
     except ConfigError as refused:
         raise click.BadParameter(refused.findings[0].message, param_hint="--onnxruntime") from None
     findings = [found for found in result.findings if found.code not in ignore]

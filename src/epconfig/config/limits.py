@@ -1,4 +1,4 @@
-"""How large a config may be."""
+"""How large a config may be, and how long trying it may take."""
 
 from epconfig.codes import Code
 from epconfig.errors import ConfigError, error
@@ -6,6 +6,7 @@ from epconfig.errors import ConfigError, error
 MOST_BYTES = 2**20
 MOST_LEVELS = 32
 MOST_VALUES = 100_000
+DEFAULT_TIMEOUT = 120
 
 
 def too_large() -> ConfigError:

@@ -38,6 +38,10 @@ DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 LAYERS_BY_ANNOTATION = "session.layer_assignment_settings"
 LAYERS_BY_NAME = "session.name_based_layer_assignment"
 WRITE_CONTEXT_MODEL = "ep.context_enable"
+MAX_SHAPES = "session.max_shape_override"
+CUDA_BUDGET = "session.resource_cuda_partitioning_settings"
+TIED_TO_THE_MODEL = (LOAD_FORMAT, EXTERNAL_DATA_FOLDER, MAX_SHAPES, CUDA_BUDGET, LAYERS_BY_ANNOTATION, LAYERS_BY_NAME)
+"""Entries that would make creation fail with any model but their own."""
 
 LONGEST_KEY = Ceiling({"1.19": 128, "1.22": 1024})
 LONGEST_VALUE = Ceiling({"1.19": 2048, "1.23": 4096, "1.24": 8192})
@@ -112,7 +116,7 @@ _MEMORY = [
     _flag("session.use_env_allocators", "Use the allocators that are registered for the whole process."),
     _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
     _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
-    _entry("session.max_shape_override", Pattern(r"([^;]+: *\[[0-9, ]*\] *(;|$))+", "like a:[8,128];b:[8]"),
+    _entry(MAX_SHAPES, Pattern(r"([^;]+: *\[[0-9, ]*\] *(;|$))+", "like a:[8,128];b:[8]"),
            "Input shapes to assume when scratch memory is estimated. Runs are not held to them.", "1.29"),
     _entry("session.collect_node_memory_stats_to_file", Location(Role.WRITES),
            "Write each node's memory use to this CSV file.", "1.21", RelativeTo("model")),
@@ -157,7 +161,7 @@ _PLACEMENT = [
     _flag(RECORD_PLACEMENT, "Record which provider takes each node. epconfig turns it on for its report.", "1.24"),
     _entry("session.node_partition_config_file", Location(Role.WRITES),
            "A file that assigns nodes to streams. onnxruntime writes it if it is absent."),
-    _entry("session.resource_cuda_partitioning_settings", Pattern(r"[0-9]*,[^,]*", "of the form <KB>,<stats file>"),
+    _entry(CUDA_BUDGET, Pattern(r"[0-9]*,[^,]*", "of the form <KB>,<stats file>"),
            "Give CUDA only the nodes that fit in this much memory.", "1.21"),
     _entry(LAYERS_BY_ANNOTATION, Text(), "Send nodes to devices by their annotations.", "1.25"),
     _entry(LAYERS_BY_NAME, Text(), "Send nodes to devices by parts of their names.", "1.28"),

@@ -14,60 +14,70 @@ from pathlib import Path
 from epconfig.codes import Code
 from epconfig.config.settings import Place
 from epconfig.errors import Finding, error
+from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
-from epconfig.runtime.installed import VERSION, onnxruntime
+from epconfig.runtime import libraries, nvidia
+from epconfig.runtime.installed import PACKAGE, VERSION, onnxruntime
+from epconfig.runtime.obstacle import Obstacle
 
-_NO_DEVICE = 100
-_NO_DRIVER = 35
-_CUDA_STATUS = {
-    _NO_DEVICE: "CUDA finds no GPU",
-    _NO_DRIVER: "the NVIDIA driver is missing, or too old for the CUDA that this onnxruntime uses",
-}
-NOT_LOADED = "onnxruntime could not load its libraries; its log on standard error names the one that is missing"
+NOT_LOADED = Obstacle(
+    "onnxruntime could not load its libraries", "install the one that its log on standard error names as missing"
+)
 
 
 @dataclass(frozen=True)
 class Availability:
-    obstacle: str | None = None
-    """Why the provider cannot load."""
+    obstacle: Obstacle | None = None
     devices: int | None = None
     """How many GPUs it sees. None if it cannot be asked, and then only creating a session will tell."""
 
 
 def probe(provider: StringConfigProviderOptions) -> Availability:
-    is_gpu = isinstance(provider, GPUProviderOptions)
     if provider.provider not in onnxruntime.get_available_providers():
-        fix = ": replace it with onnxruntime-gpu" if is_gpu else ""
-        return Availability(f"this build of onnxruntime {VERSION} does not have it{fix}")
-    if not is_gpu:
+        return Availability(_not_built(provider))
+    if not isinstance(provider, GPUProviderOptions):
         return Availability()
     if os.environ.get(switch := f"ORT_{short_name(provider).upper()}_UNAVAILABLE"):
-        return Availability(f"{switch} is set")
-    # TensorRT allocates through the CUDA provider, so it needs that one's libraries too.
-    files = [_library_of(name) for name in ("cuda", short_name(provider))]
-    if sys.platform != "linux" or not all(map(Path.exists, files)):
+        return Availability(Obstacle(f"{switch} is set", f"run `unset {switch}`"))
+    if not (files := prepare(provider)):
         return Availability()
     try:
         # The same load that onnxruntime is about to make, and never undoes. Made here, its error can be read.
-        libraries = [ctypes.CDLL(str(file)) for file in files]
+        loaded = [libraries.load(file) for file in files]
     except OSError as failure:
-        if missing := re.match(r"(\S+): cannot open shared object", str(failure)):
-            return Availability(f"{missing[1]} is missing: install it, and put its folder on LD_LIBRARY_PATH")
-        # That symbol is onnxruntime's own, and a build may supply it only when it loads a provider itself.
-        return Availability(None if "Provider_GetHost" in str(failure) else f"its libraries do not load: {failure}")
-    return _count_devices(libraries[0])
+        return Availability(_unloadable(failure, files))
+    return _count_devices(loaded[0], files[0])
+
+
+def prepare(provider: StringConfigProviderOptions) -> list[Path]:
+    """Make pip's libraries findable for a provider. Returns its own files, where we know how they load."""
+    # TensorRT allocates through the CUDA provider, so it needs that one's libraries too.
+    files = [libraries.provider_library(PACKAGE, name) for name in dict.fromkeys(("cuda", short_name(provider)))]
+    if sys.platform != "linux" or not all(map(Path.exists, files)):
+        return []
+    libraries.preload(files)
+    return files
+
+
+def lacks_cudnn() -> Obstacle | None:
+    """CUDA itself loads without cuDNN from 1.28, and the first convolution then fails."""
+    files = prepare(CUDAProviderOptions())
+    if files and libraries.CUDNN in libraries.opened_late(files[0]):
+        missing = libraries.missing_among([libraries.CUDNN])
+        return nvidia.lacking(missing, _cuda_of(files[0])) if missing else None
+    return None
 
 
 def obstacle_in(
     failure: Exception, providers: Sequence[StringConfigProviderOptions]
-) -> tuple[StringConfigProviderOptions, str] | None:
+) -> tuple[StringConfigProviderOptions, Obstacle] | None:
     """The provider that a failed creation shows to be unloadable, where `probe` could not tell."""
     gpus = [provider for provider in providers if isinstance(provider, GPUProviderOptions)]
     if "install TensorRT libraries" in str(failure):
         return next(((gpu, NOT_LOADED) for gpu in gpus if short_name(gpu) == "tensorrt"), None)
     status = re.search(r"CUDA failure (\d+):", str(failure))
-    if gpus and status and int(status[1]) in _CUDA_STATUS:
-        return gpus[0], _describe(int(status[1]))
+    if gpus and status and int(status[1]) in (nvidia.NO_DEVICE, nvidia.NO_DRIVER):
+        return gpus[0], nvidia.from_status(int(status[1]))
     return None
 
 
@@ -76,30 +86,51 @@ def unloadable_libraries(places: Iterable[Place]) -> Iterator[Finding]:
     for place in places:
         if place.is_on_loader_path and sys.platform == "linux":
             try:
-                ctypes.CDLL(place.path)
+                libraries.load(place.path)
             except OSError as failure:
                 hint = "give its path, or put its folder on LD_LIBRARY_PATH"
                 yield error(Code.MISSING_FILE, place.key, f"names a library that does not load: {failure}", hint)
 
 
-def _library_of(name: str) -> Path:
-    return Path(onnxruntime.__file__).parent / "capi" / f"libonnxruntime_providers_{name}.so"
+def _not_built(provider: StringConfigProviderOptions) -> Obstacle:
+    from epconfig.runtime import wheels
+
+    reason, installed = f"this build of onnxruntime {VERSION} does not have it", wheels.installed_wheels()
+    if not isinstance(provider, GPUProviderOptions):
+        return Obstacle(reason, "install a build that has it")
+    clash = wheels.clash(installed)
+    cause = f"; {clash.reason}" if clash else f", as {wheels.GPU_WHEEL} does"
+    return Obstacle(reason + cause, wheels.reinstalling(installed, keep=wheels.GPU_WHEEL))
 
 
-def _count_devices(cuda_provider: ctypes.CDLL) -> Availability:
+def _unloadable(failure: OSError, files: list[Path]) -> Obstacle | None:
+    if first := libraries.missing_in(failure):
+        needed = [name for file in files for name in libraries.linked(file)]
+        # The rest are named too, so that one command mends it all.
+        late = [name for name in libraries.opened_late(files[0]) if "nvrtc" not in name]  # Few models need that one.
+        rest = libraries.missing_among([*needed, *late, libraries.DRIVER])
+        return nvidia.lacking(list(dict.fromkeys([first, *rest])), _cuda_of(files[0]))
+    # That symbol is onnxruntime's own, and a build may supply it only when it loads a provider itself.
+    if "Provider_GetHost" in str(failure):
+        return None
+    return Obstacle(f"its libraries do not load: {failure}", "reinstall or upgrade the library that is named")
+
+
+def _cuda_of(provider: Path) -> int | None:
+    return libraries.cuda_major(libraries.linked(provider))
+
+
+def _count_devices(cuda_provider: ctypes.CDLL, file: Path) -> Availability:
     # Looked up through the provider, so that the answer comes from the very CUDA runtime that it is linked with.
     if not hasattr(cuda_provider, "cudaGetDeviceCount"):
         return Availability()
-    count = ctypes.c_int()
+    count, driver = ctypes.c_int(), ctypes.c_int()
     status = cuda_provider.cudaGetDeviceCount(ctypes.byref(count))
-    if status or not count.value:
-        return Availability(_describe(status or _NO_DEVICE))
-    return Availability(devices=count.value)
-
-
-def _describe(status: int) -> str:
-    reason = _CUDA_STATUS.get(status, f"CUDA cannot reach a GPU (cudaGetDeviceCount gave error {status})")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        f"{reason}, with CUDA_VISIBLE_DEVICES={visible!r}" if status == _NO_DEVICE and visible is not None else reason
+    if count.value and not status:
+        return Availability(devices=count.value)
+    is_known = hasattr(cuda_provider, "cudaDriverGetVersion") and not cuda_provider.cudaDriverGetVersion(
+        ctypes.byref(driver)
+    )
+    return Availability(
+        nvidia.from_status(status or nvidia.NO_DEVICE, _cuda_of(file), driver.value if is_known else None)
     )

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from epconfig.checks.cuda import cudnn_operators
 from epconfig.checks.files import absent_inputs, overwrites
 from epconfig.checks.model import check_model, forecast, inspect
 from epconfig.checks.releases import check_releases
@@ -15,9 +16,10 @@ from epconfig.config.setup import Setup
 from epconfig.errors import Finding, ProviderUnavailableError, error, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
+from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.entries import SAVED_DATA_FILE
 from epconfig.options.releases import releases_in
-from epconfig.runtime.availability import NOT_LOADED, obstacle_in, unloadable_libraries
+from epconfig.runtime.availability import NOT_LOADED, lacks_cudnn, obstacle_in, prepare, unloadable_libraries
 from epconfig.runtime.failures import explain
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION
@@ -41,7 +43,7 @@ def create(setup: Setup, model: ModelData) -> Session:
         selection.try_provider(provider)
     active = selection.active
     missing = [*absent_inputs(active, model.path, "error"), *unloadable_libraries(active.places(model.path))]
-    setup.provenance.enforce([*missing, *check_model(active, inspection)])
+    setup.provenance.enforce([*missing, *check_model(active, inspection), *_without_cudnn(active, inspection)])
     # Only the attempt shows whether a foreseen refusal comes, as TensorRT may take no node at all.
     foreseen = [found for found in forecast(active, inspection) if found.severity != "info"]
     setup.provenance.enforce(replace(found, severity="warning") for found in foreseen)
@@ -49,12 +51,12 @@ def create(setup: Setup, model: ModelData) -> Session:
         arguments = session_arguments(selection.active, inspection)
         try:
             with guarded_outputs(selection.active, model.path, arguments["sess_options"]):
-                return _attempt(selection, inspection, arguments)
+                return attempt(selection, inspection, arguments)
         except _Skipped:
             continue
 
 
-def _attempt(selection: Selection, inspection: Inspection, arguments: dict[str, Any]) -> Session:
+def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, Any]) -> Session:
     setup, model = selection.active, inspection.model
     try:
         session = Session(model.path or model.content, **arguments)
@@ -82,6 +84,8 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
     # The folder may be for a provider that will not load, so failing to make it is no error yet.
     unmade = make_folders(setup.places(model_path), ExitStack())
     setup.provenance.enforce(replace(found, severity="warning") for found in unmade)
+    for provider in setup.providers:
+        prepare(provider)
     return session_arguments(setup, inspection)
 
 
@@ -113,6 +117,14 @@ def _check_here(setup: Setup) -> Iterator[Finding]:
     if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL", "") not in ("", "0"):
         predicate = "ORT_LOAD_CONFIG_FROM_MODEL is set, which makes onnxruntime discard every session setting"
         yield error(Code.CONFLICTING_OPTIONS, "", predicate, "unset that variable")
+
+
+def _without_cudnn(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    cuda = setup.listed(CUDAProviderOptions)
+    obstacle = lacks_cudnn() if cuda and cuda.enable_cudnn is not False else None
+    if obstacle and (operators := cudnn_operators(setup, inspection)):
+        predicate = f"has {operators} nodes, which fail on CUDA without cuDNN, and {obstacle.reason}"
+        yield warning(Code.MISSING_LIBRARY, "model", predicate, obstacle.fix)
 
 
 def _saving_blind(setup: Setup) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from epconfig.checks.capture import capture_switches
 from epconfig.checks.model import forecast
 from epconfig.checks.releases import check_model_format
 from epconfig.codes import Code
@@ -10,7 +11,8 @@ from epconfig.config.setup import Setup
 from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
-from epconfig.options.entries import LOAD_FORMAT, is_taken_for_ort
+from epconfig.options.cuda import CUDAProviderOptions
+from epconfig.options.entries import DISABLE_CPU_FALLBACK, LOAD_FORMAT, is_taken_for_ort
 from epconfig.options.session import native_entries
 from epconfig.runtime.installed import RELEASE, VERSION
 
@@ -56,10 +58,25 @@ def explain(failure: Exception, setup: Setup, inspection: Inspection) -> Epconfi
         if foreseen := [found for found in forecast(setup, inspection) if found.severity == "error"]:
             cause_here = f"; onnxruntime {VERSION} said: {cause_of(failure)}"
             return _Unsuited(setup.provenance.locate(replace(f, message=f.message + cause_here)) for f in foreseen)
+        if unsuited := _unsuited_setting(failure, setup):
+            return _Unsuited([setup.provenance.locate(unsuited)])
         if re.search("Protobuf parsing failed|ORT model verification failed", str(failure), re.IGNORECASE):
             return _wrong_format(setup, inspection) or damaged(inspection.model)
         return ModelError(f"onnxruntime {VERSION} cannot load {inspection.model}: {cause_of(failure)}")
     return setup.provenance.failure(refused(key or "", failure))
+
+
+def _unsuited_setting(failure: Exception, setup: Setup) -> Finding | None:
+    """A setting that this model cannot meet."""
+    cause, cuda = cause_of(failure), setup.listed(CUDAProviderOptions)
+    if re.search("cannot use the (CUDA Graph|graph capture) feature", cause) and (keys := capture_switches(setup)):
+        hint = "turn it off, or use a model that one GPU provider can take whole"
+        return replace(refused(keys[0], failure), code=Code.GRAPH_CAPTURE.value, hint=hint)
+    if "fallback to CPU EP has been explicitly disabled" in cause:
+        return refused(setup.entry_key(DISABLE_CPU_FALLBACK), failure)
+    if "is smaller than requested bytes" in cause and cuda and "gpu_mem_limit" in cuda.options:
+        return replace(refused(setup.option_key(cuda, "gpu_mem_limit"), failure), hint="raise it: the weights must fit")
+    return None
 
 
 def _wrong_format(setup: Setup, inspection: Inspection) -> ModelError | None:

@@ -8,6 +8,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import ProviderUnavailableError, error
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
 from epconfig.runtime.availability import Availability, probe
+from epconfig.runtime.obstacle import Obstacle
 from epconfig.runtime.report import SkippedProvider
 
 
@@ -31,7 +32,7 @@ class Selection:
             raise self.listed.provenance.failure(error(Code.NO_SUCH_DEVICE, key, predicate, hint))
         return availability
 
-    def skip(self, provider: StringConfigProviderOptions, reason: str) -> None:
+    def skip(self, provider: StringConfigProviderOptions, obstacle: Obstacle) -> None:
         name = short_name(provider)
         is_last = provider is self.listed.providers[-1]
         if is_last or name in self.listed.require:
@@ -39,13 +40,14 @@ class Selection:
             steps = [f"take {name} out of require"] * (name in self.listed.require) + ["list cpu after it"] * is_last
             earlier = "".join(f" {skipped.provider} was skipped: {skipped.reason}." for skipped in self.skipped)
             raise ProviderUnavailableError(
-                f"{provider.provider} cannot load: {reason}. It may not be skipped, as {why}; "
+                f"{provider.provider} cannot load: {obstacle.reason}. To mend that, {obstacle.fix}. "
+                f"It may not be skipped, as {why}; "
                 f"to run without it, {' and '.join(steps)}.{earlier}"
             )
-        self.skipped.append(SkippedProvider(provider.provider, reason))
+        self.skipped.append(SkippedProvider(provider.provider, *obstacle))
         kept = tuple(other for other in self.active.providers if other is not provider)
         self.active = replace(self.active, providers=kept)
 
     def log_skipped(self) -> None:
         for skipped in self.skipped:
-            log.warning("skipped %s: %s", skipped.provider, skipped.reason)
+            log.warning("skipped %s: %s. To mend that, %s", skipped.provider, skipped.reason, skipped.fix)

@@ -1,30 +1,39 @@
 """The onnxruntime that is installed. Every other module takes it from here, so that its absence has one message."""
 
-import re
+from importlib import import_module
+from pathlib import Path
 
-from epconfig.errors import ProviderUnavailableError
 from epconfig.options.releases import NEWEST, OLDEST, Release
+from epconfig.runtime.libraries import cuda_major, missing_in, with_pip_libraries
+from epconfig.runtime.obstacle import BrokenInstallationError
 
-_INSTALL = "`pip install onnxruntime-gpu` (NVIDIA GPUs and the CPU) or `pip install onnxruntime` (the CPU alone)"
+
+def _diagnose(failure: Exception) -> BrokenInstallationError:
+    from epconfig.runtime.nvidia import lacking
+    from epconfig.runtime.wheels import installed_wheels, reinstalling
+
+    if isinstance(failure, ModuleNotFoundError) and failure.name == "onnxruntime":
+        fix = "run `pip install onnxruntime-gpu` (NVIDIA GPUs and the CPU) or `pip install onnxruntime` (the CPU alone)"
+        return BrokenInstallationError("onnxruntime is not installed", fix)
+    if library := missing_in(failure):
+        reason, fix = lacking([library], cuda_major([library]))
+        return BrokenInstallationError(f"onnxruntime cannot be imported, as {reason}", fix)
+    fix = f"uninstall every onnxruntime package, then install one: {reinstalling(installed_wheels())}"
+    return BrokenInstallationError(f"onnxruntime is installed but cannot be imported ({failure})", fix)
+
 
 try:
+    with_pip_libraries(lambda: import_module("onnxruntime"))  # 1.27 needs the CUDA runtime even for that.
     import onnxruntime
 
     VERSION: str = onnxruntime.__version__
 except Exception as failure:  # Uninstalling one of two wheels leaves a folder that imports, but is empty.
-    if isinstance(failure, ModuleNotFoundError) and failure.name == "onnxruntime":
-        raise ProviderUnavailableError(f"onnxruntime is not installed: run {_INSTALL}") from failure
-    library = re.search(r"\blib\S+\.so[.\d]*(?=: cannot open)", str(failure))
-    fix = (
-        f"install {library[0]} and put its folder on LD_LIBRARY_PATH"
-        if library
-        else f"uninstall every onnxruntime package, then run {_INSTALL}"
-    )
-    raise ProviderUnavailableError(f"onnxruntime is installed but cannot be imported ({failure}): {fix}") from failure
+    raise _diagnose(failure) from failure
 
 if Release.of(VERSION) < OLDEST:
-    raise ProviderUnavailableError(f"onnxruntime {VERSION} is too old: upgrade it to {OLDEST} or later")
+    raise BrokenInstallationError(f"onnxruntime {VERSION} is too old", f"upgrade it to {OLDEST} or later")
 
 RELEASE = min(Release.of(VERSION), NEWEST)
+PACKAGE = Path(onnxruntime.__file__).parent
 
-__all__ = ["RELEASE", "VERSION", "onnxruntime"]
+__all__ = ["PACKAGE", "RELEASE", "VERSION", "onnxruntime"]

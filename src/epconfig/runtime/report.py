@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class SkippedProvider:
     provider: str
     reason: str
+    fix: str | None = None
 
 
 @dataclass(frozen=True)

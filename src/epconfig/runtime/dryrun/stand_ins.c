@@ -3,6 +3,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 static __thread int current_device;
 
@@ -39,12 +40,28 @@ int cudaRuntimeGetVersion(int *version) { *version = CUDA_MAJOR * 1000; return 0
 int cudaDriverGetVersion(int *version) { *version = CUDA_MAJOR * 1000; return 0; }
 int cudaMemGetInfo(size_t *available, size_t *total) { *available = *total = (size_t)16 << 30; return 0; }
 
-/* Device memory is host memory, so copies to and from the device round-trip. */
-int cudaMalloc(void **block, size_t size) { return posix_memalign(block, 256, size ? size : 1) ? 2 : 0; }
+/* Device memory is host memory, so copies to and from the device round-trip. It costs nothing until it is written,
+ * and a header holds its size. */
+enum { HEADER = 256, LARGEST_DRY_COPY = 1 << 20 };
+int cudaMalloc(void **block, size_t size) {
+  size_t *start = mmap(NULL, size + HEADER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return 2; /* cudaErrorMemoryAllocation */
+  *start = size + HEADER;
+  *block = (char *)start + HEADER;
+  return 0;
+}
+int cudaHostAlloc(void **block, size_t size) { return cudaMalloc(block, size); }
 int cudaMallocHost(void **block, size_t size) { return cudaMalloc(block, size); }
-int cudaFree(void *block) { free(block); return 0; }
+int cudaFree(void *block) {
+  if (block) munmap((char *)block - HEADER, *(size_t *)((char *)block - HEADER));
+  return 0;
+}
 int cudaFreeHost(void *block) { return cudaFree(block); }
-int cudaMemcpy(void *to, const void *from, size_t size) { memmove(to, from, size); return 0; }
+int cudaMemcpy(void *to, const void *from, size_t size) {
+  /* No kernel would read the weights, and a large model's would not fit in a CI machine. */
+  if (size < LARGEST_DRY_COPY || !getenv("NULLGPU_SKIP_WEIGHTS")) memmove(to, from, size);
+  return 0;
+}
 int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
 
 /* C++ objects with one answer for every virtual method; each member points back at the object. */
@@ -65,6 +82,20 @@ int getInferLibVersion(void) { return 101300; }
 int initLibNvInferPlugins(void) { return 1; }
 size_t cudnnGetVersion(void) { return 91400; }
 int cudnnCreate(void **handle) { *handle = empty_object(); return 0; }
+
+/* A recurrent layer asks where cuDNN wants each weight and how large it is. Left unset, those sizes are garbage. */
+int cudnnGetRNNWeightParams(void *handle, void *layer, int index, size_t size, void *weights, int part,
+                            void *matrix_descriptor, void **matrix, void *bias_descriptor, void **bias) {
+  *matrix = *bias = weights;
+  return 0;
+}
+int cudnnGetTensorNdDescriptor(void *descriptor, int rank, int *type, int *actual_rank, int *sizes, int *strides) {
+  *type = 0;
+  *actual_rank = rank;
+  for (int i = 0; i < rank; i++) sizes[i] = strides[i] = 0;
+  return 0;
+}
+int cudnnDropoutGetStatesSize(void *handle, size_t *size) { *size = 0; return 0; }
 
 /* Lets any of these libraries stand in for an engine decryption library, which only has to export this name. */
 int decrypt(void) { return 0; }

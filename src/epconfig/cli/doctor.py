@@ -1,0 +1,45 @@
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import click
+
+from epconfig.cli.arguments import format_option, timeout_option
+from epconfig.cli.output import print_findings, print_json, say
+from epconfig.config.schema import PROVIDERS, ProviderName
+from epconfig.errors import ConfigError
+from epconfig.options.kinds import Items
+from epconfig.runtime.doctor import diagnose
+
+
+def _full_names(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
+    try:
+        return {PROVIDERS[name].provider for name in Items(ProviderName()).parse(",".join(values))}
+    except ConfigError as refused:
+        raise click.BadParameter(f"it {refused.findings[0].message}: {refused.findings[0].hint}") from None
+
+
+@click.command()
+@click.option(
+    "--require", metavar="PROVIDER", multiple=True, callback=_full_names, help="Fail unless it is usable. Repeatable."
+)
+@timeout_option("each provider")
+@format_option("text", "json")
+def doctor(require: set[str], timeout: float, output_format: str) -> None:
+    """Say which providers work here, why not, and the fix."""
+    diagnosis = diagnose(timeout)
+    if output_format == "json":
+        print_json(asdict(diagnosis))
+    else:
+        say(f"onnxruntime {diagnosis.onnxruntime or 'is not usable'}")
+        for verdict in diagnosis.providers if diagnosis.onnxruntime else ():
+            if verdict.usable:
+                say(f"{verdict.provider}: usable", colour="green")
+            else:
+                say(f"{verdict.provider}: not usable", colour="red")
+                say(f"  Why: {verdict.reason}")
+                say(f"  Fix: {verdict.fix}")
+        print_findings(diagnosis.findings)
+    usable = {verdict.provider for verdict in diagnosis.providers if verdict.usable}
+    is_broken = not usable or any(found.severity == "error" for found in diagnosis.findings)
+    sys.exit(1 if is_broken or require - usable else 0)

@@ -1,0 +1,72 @@
+"""Which providers really work here. Each is tried in a child process, and this one never imports onnxruntime."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from epconfig.codes import Code
+from epconfig.config.schema import PROVIDERS
+from epconfig.errors import ConfigError, Finding, error, warning
+from epconfig.runtime import wheels
+from epconfig.runtime.child import Outcome, run_in_child
+from epconfig.runtime.nvidia import VISIBLE_DEVICES
+from epconfig.runtime.obstacle import BrokenInstallationError, Obstacle
+
+_JOBS = "epconfig.runtime.doctor_jobs"
+# It calls remote endpoints for custom operators, and takes no node of an ordinary model.
+_NOT_TRIED = "AzureExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    provider: str
+    usable: bool
+    reason: str | None = None
+    fix: str | None = None
+
+
+@dataclass
+class Diagnosis:
+    onnxruntime: str | None = None
+    providers: list[Verdict] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def diagnose(timeout: float) -> Diagnosis:
+    diagnosis = Diagnosis(findings=_surroundings())
+    known = [provider.provider for provider in PROVIDERS.values()]
+    build = run_in_child(f"{_JOBS}:describe_build", timeout=timeout)
+    if obstacle := _obstacle_in(build, "importing onnxruntime", wheels.reinstalling(wheels.installed_wheels())):
+        diagnosis.findings.append(error(Code.BROKEN_INSTALLATION, "", *obstacle))
+        diagnosis.providers = [Verdict(name, False, *obstacle) for name in known]
+        return diagnosis
+    diagnosis.onnxruntime, built = build.results
+    for name in dict.fromkeys(name for name in (*known, *built) if name != _NOT_TRIED):
+        trial = run_in_child(f"{_JOBS}:try_provider", name, timeout=timeout)
+        diagnosis.findings += [result for result in trial.results if isinstance(result, Finding)]
+        obstacle = _obstacle_in(trial, "running a tiny model", "reinstall its libraries, and check its driver")
+        diagnosis.providers.append(Verdict(name, False, *obstacle) if obstacle else Verdict(name, True))
+    return diagnosis
+
+
+def _obstacle_in(outcome: Outcome, step: str, usual_fix: str) -> Obstacle | None:
+    if isinstance(outcome.error, BrokenInstallationError):
+        return Obstacle(*outcome.error.args)
+    if isinstance(outcome.error, ConfigError) and (found := outcome.error.findings[0]).hint:
+        return Obstacle(found.message, found.hint)
+    if outcome.error or outcome.mishap:
+        return Obstacle(f"{step} {outcome.mishap or f'failed: {outcome.error}'}", usual_fix)
+    return next((result for result in outcome.results if isinstance(result, Obstacle)), None)
+
+
+def _surroundings() -> list[Finding]:
+    findings = []
+    installed = wheels.installed_wheels()
+    if clash := wheels.clash(installed):
+        findings.append((error if wheels.share_a_folder(installed) else warning)(Code.BROKEN_INSTALLATION, "", *clash))
+    # CUDA reads the list up to its first item that is no id.
+    visible = os.environ.get(VISIBLE_DEVICES, "0")
+    if not re.match(r"\s*(\d|GPU-|MIG-)", visible):
+        predicate = f"{VISIBLE_DEVICES} is {visible!r}, which hides every GPU"
+        findings.append(warning(Code.NO_SUCH_DEVICE, "", predicate, f"run `unset {VISIBLE_DEVICES}`"))
+    return findings

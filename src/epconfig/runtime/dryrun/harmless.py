@@ -1,0 +1,88 @@
+"""A setup that can be tried anywhere: it writes only in the working directory, and runs no code of the config's."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from epconfig.config.catalogue import catalogue
+from epconfig.config.provenance import Provenance
+from epconfig.config.settings import Setting
+from epconfig.config.setup import Setup
+from epconfig.options.declaration import Needs
+from epconfig.options.entries import ENTRIES
+from epconfig.options.kinds import Address, Role
+from epconfig.options.provider import StringConfigProviderOptions, short_name
+from epconfig.options.table import AnyTable, build, given, options_of
+
+# These rely on what the application sets up in its own process.
+_OF_THE_PROCESS = ("use_per_session_threads", "has_user_compute_stream")
+_PATH = re.compile(r"(?i)[/\\]|\.(so|dll|dylib)\b")
+_ABOUT_FILES = re.compile(rf"{_PATH.pattern}|path|file|folder|dir|lib|dump")
+
+
+def harmless(setup: Setup) -> Setup:
+    """With no provenance, so that equal settings from different files are equal. No provider may be skipped."""
+    unknown = {**setup.session.entries, **setup.session.unchecked}
+    keys = {setting.key for setting in setup.settings() if _is_unsafe(setting)} | {
+        setup.entry_key(name)
+        for name, value in unknown.items()
+        if name not in ENTRIES and _ABOUT_FILES.search(f"{name} {value}")
+    }
+    kept = without(setup, keys)
+    providers = tuple(map(_with_paths_hidden, kept.providers))
+    return replace(kept, providers=providers, require=tuple(setup.names), unlisted=(), provenance=Provenance())
+
+
+def libraries_named(setup: Setup) -> list[str]:
+    return list(dict.fromkeys(place.key for place in setup.places(None) if place.role is Role.LOADS))
+
+
+def without(setup: Setup, keys: Collection[str]) -> Setup:
+    """A key stands for its option in either form, checked or unchecked."""
+    dropped = {_plain(key) for key in keys}
+    return replace(
+        setup,
+        providers=tuple(_table_without(table, short_name(table), dropped) for table in setup.providers),
+        session=_table_without(setup.session, "session", dropped),
+        shapes={} if "shapes" in dropped else setup.shapes,
+    )
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"^(\w+)\.(entries|unchecked)\.", r"\1.", key)
+
+
+def _table_without(table: AnyTable, prefix: str, dropped: set[str]) -> AnyTable:
+    def kept(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if f"{prefix}.{name}" not in dropped}
+
+    values = kept(given(table))
+    values |= {group: kept(values[group]) for group in ("entries", "unchecked") if group in values}
+    return build(type(table), values)
+
+
+def _is_unsafe(setting: Setting) -> bool:
+    location = setting.option.location
+    if location and location.role in (Role.READS, Role.READS_FOLDER):
+        return bool(setting.relative_to) or not all(os.path.isabs(p) and os.path.exists(p) for p in setting.paths)
+    is_named = setting.option.name in (*_OF_THE_PROCESS, *_switches())
+    return bool(location) or is_named or isinstance(setting.option.kind, Address)
+
+
+def _switches() -> Iterator[str]:
+    """Options that make onnxruntime write beside the model, or load a library, even with no path given."""
+    for option in catalogue().values():
+        if option.location and option.location.when:
+            yield option.location.when
+        if option.location and option.location.role is Role.LOADS and (needs := option.mark(Needs)):
+            yield from needs.any_of
+
+
+def _with_paths_hidden(provider: StringConfigProviderOptions) -> StringConfigProviderOptions:
+    """The parser must still see a key that we do not know, but a newer release might act on its path."""
+    declared = options_of(type(provider))
+    paths = [name for name, value in provider.unchecked.items() if name not in declared and _PATH.search(str(value))]
+    provider.unchecked = provider.unchecked | dict.fromkeys(paths, "left-out")
+    return provider

@@ -1,0 +1,142 @@
+"""The dry run itself, in its child process. A failure is the user's only where the machine cannot be its cause."""
+
+import os
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from epconfig.checks.capture import CUDA_CAPTURE, TENSORRT_CAPTURE
+from epconfig.checks.model import inspect
+from epconfig.checks.releases import check_releases
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError
+from epconfig.model.data import ModelData
+from epconfig.model.inspection import Inspection
+from epconfig.model.tiny import tiny_model
+from epconfig.options.cpu import CPUProviderOptions
+from epconfig.options.entries import DISABLE_CPU_FALLBACK, TIED_TO_THE_MODEL
+from epconfig.options.provider import short_name
+from epconfig.runtime.child import LOG
+from epconfig.runtime.creation import attempt
+from epconfig.runtime.dryrun.harmless import without
+from epconfig.runtime.dryrun.placement import cpu_nodes, runs_on_cpu
+from epconfig.runtime.dryrun.stages import Stage
+from epconfig.runtime.failures import cause_of, refused
+from epconfig.runtime.fallback import Selection
+from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
+from epconfig.runtime.native import session_arguments
+
+Failure = ConfigError | ModelError
+
+_NEED_EVERY_NODE = (TENSORRT_CAPTURE, CUDA_CAPTURE, f"session.entries.{DISABLE_CPU_FALLBACK}")
+_MEMORY_LIMIT = "cuda.gpu_mem_limit"
+_UNKNOWN_OPERATOR = re.compile("is not a registered function/op|Could not find an implementation|EPContext")
+
+
+def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries: bool) -> Iterator[object]:
+    """Yields onnxruntime's version, findings, and each Stage when it is done. Raises if it cannot go on."""
+    yield VERSION
+    _load_providers(setup)
+    # The stand-in for TensorRT takes no node, so CUDA and the CPU get work that they would never see.
+    is_tensorrt_idle = on_stand_ins and "tensorrt" in setup.names
+    setup = yield from _try_options(without(setup, _NEED_EVERY_NODE if is_tensorrt_idle else ()))
+    yield Stage.OPTIONS
+    if not model:
+        return
+    inspection = inspect(setup, ModelData.from_file(model))
+    findings = []
+    if failure := _failure_of(without(setup, [_MEMORY_LIMIT] * is_tensorrt_idle), inspection):
+        if (lacks_libraries or is_tensorrt_idle) and _UNKNOWN_OPERATOR.search(str(failure)):
+            raise ModelError(f"it may need TensorRT, or a library that was left out: {failure}")
+        findings = _blame(failure, setup, inspection) or [Stage.MODEL.unfinished(_doubt(failure))]
+    yield from findings
+    yield Stage.MODEL
+    if Stage.PLACEMENT.applies(setup) and all(found.code != Code.INVALID_MODEL.value for found in findings):
+        yield from _try_placement(setup, inspection)
+    yield Stage.PLACEMENT
+
+
+def _load_providers(setup: Setup) -> None:
+    try:
+        for provider in setup.providers:
+            Selection(setup).try_provider(provider)
+    except ConfigError as failure:  # The server may have more cards than this machine.
+        raise ProviderUnavailableError(str(failure)) from failure
+
+
+def _failure_of(setup: Setup, inspection: Inspection) -> Failure | None:
+    try:
+        attempt(Selection(setup), inspection, session_arguments(setup, inspection))
+    except (ConfigError, ModelError) as failure:
+        return failure
+    return None
+
+
+def _try_options(setup: Setup) -> Generator[Finding, None, Setup]:
+    """On a tiny model. onnxruntime stops at its first refusal, so each refused key is taken out for the next try."""
+    tiny = Inspection(ModelData.from_bytes(tiny_model()))
+    findings = [found for found in check_releases(setup, [RELEASE]) if found.severity == "error"]
+    while True:
+        yield from findings
+        setup = without(setup, [found.key for found in findings])
+        trial = without(setup, [f"session.{name}" for name in TIED_TO_THE_MODEL])
+        if not (failure := _failure_of(trial, tiny)):
+            return setup
+        findings = _with_keys(failure) or _refused_alone(trial, tiny)
+        if without(setup, [found.key for found in findings]) == setup:
+            raise EpconfigError(_doubt(failure))
+
+
+def _refused_alone(setup: Setup, tiny: Inspection) -> list[Finding]:
+    """A refusal may name no key, as TensorRT's "stoi" does. Each unchecked key is then tried by itself."""
+    tables = {short_name(provider): provider for provider in setup.providers} | {"session": setup.session}
+    keys = {f"{table}.unchecked.{name}" for table, options in tables.items() for name in options.unchecked}
+    if _failure_of(without(setup, keys), tiny):
+        return []
+    failures = {key: _failure_of(without(setup, keys - {key}), tiny) for key in sorted(keys)}
+    return [refused(key, _native(failure)) for key, failure in failures.items() if failure]
+
+
+def _blame(failure: Failure, setup: Setup, inspection: Inspection) -> list[Finding]:
+    """Empty unless onnxruntime names a setting, or fails in the same way on the CPU alone, which is real."""
+    if findings := _with_keys(failure):
+        return findings
+    cause = cause_of(_native(failure))
+    on_cpu = without(replace(setup, providers=(CPUProviderOptions(),)), _NEED_EVERY_NODE)
+    again = failure if setup.names == ["cpu"] else _failure_of(on_cpu, inspection)
+    if not again or cause_of(_native(again)) != cause or re.search("bad_alloc|Failed to allocate", cause):
+        return []
+    if isinstance(failure, ConfigError):
+        return failure.findings
+    return [Finding("error", Code.INVALID_MODEL.value, "model", str(failure))]
+
+
+def _doubt(failure: Failure) -> str:
+    return f"onnxruntime {VERSION} failed in a way that may be this machine's own: {cause_of(_native(failure))}"
+
+
+def _with_keys(failure: Failure) -> list[Finding]:
+    return [found for found in failure.findings if found.key] if isinstance(failure, ConfigError) else []
+
+
+def _native(failure: Exception) -> Exception:
+    return failure.__cause__ if isinstance(failure.__cause__, Exception) else failure
+
+
+def _try_placement(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    providers = tuple(provider for provider in setup.providers if short_name(provider) != "tensorrt")
+    trial = without(replace(setup, providers=providers), [*_NEED_EVERY_NODE, _MEMORY_LIMIT])
+    trial.session.log_severity_level = 0
+    # Higher levels act after placement, and fuse the CPU's nodes into ones that the model's author never wrote.
+    if trial.session.graph_optimization_level != "disabled":
+        trial.session.graph_optimization_level = "basic"
+    onnxruntime.set_default_logger_severity(0)
+    start = os.path.getsize(LOG)
+    failure = _failure_of(trial, inspection)  # Nodes are placed before most things can fail.
+    nodes = cpu_nodes(Path(LOG).read_bytes()[start:].decode(errors="replace"), inspection.graph)
+    if nodes is None:
+        yield Stage.PLACEMENT.unfinished(str(failure or f"the log of onnxruntime {VERSION} does not give it"))
+    elif nodes:
+        yield runs_on_cpu(nodes, after_tensorrt="tensorrt" in setup.names)

@@ -1,0 +1,104 @@
+"""Running dry runs. This process never imports onnxruntime, and its own loader path never changes."""
+
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding, ProviderUnavailableError, info
+from epconfig.model.inspection import Inspection
+from epconfig.options.provider import GPUProviderOptions
+from epconfig.options.releases import NEWEST, Release, releases_in
+from epconfig.runtime.child import Outcome, run_in_child
+from epconfig.runtime.dryrun import stand_ins
+from epconfig.runtime.dryrun.harmless import harmless, libraries_named
+from epconfig.runtime.dryrun.stages import Stage, inconclusive
+from epconfig.runtime.libraries import loader_folders
+
+_JOB = "epconfig.runtime.dryrun.job:dry_run"
+_CARD_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvmap")  # Linux, WSL and Jetson
+_MOST_DEVICES = 2**15 - 1
+
+
+class DryRunner(ExitStack):
+    """Call it for each setup. The stand-ins are made on first need, and go when the `with` block ends."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__()
+        self._timeout = timeout
+        self._outcomes: dict[bytes, Outcome] = {}
+
+    def __call__(self, setup: Setup, inspection: Inspection | None) -> Iterator[Finding]:
+        model = inspection.model.path if inspection else None
+        libraries = libraries_named(setup)
+        job = (replace(harmless(setup), model=None, onnxruntime=None), model, bool(libraries))
+        if (key := pickle.dumps(job)) not in self._outcomes:
+            self._outcomes[key] = self._run(*job)
+        outcome = self._outcomes[key]
+        findings = [result for result in outcome.results if isinstance(result, Finding)]
+        yield from _for_the_target(findings, setup, outcome.results[0]) if outcome.results else ()
+
+        wanted = [stage for stage in Stage if stage.applies(setup) and (model or stage is Stage.OPTIONS)]
+        if outcome.error or outcome.mishap:
+            hint = "raise --timeout" if "did not finish" in (outcome.mishap or "") else None
+            unfinished = [stage for stage in wanted if stage not in outcome.results]
+            yield inconclusive(unfinished or wanted, str(outcome.error or f"it {outcome.mishap}"), hint)
+        if not model:
+            predicate = "the dry run had no model, so it tried the options alone"
+            yield info(Code.NOT_CHECKED, "", predicate, "set model, or pass --model")
+        if "tensorrt" in setup.names:
+            yield info(Code.NOT_CHECKED, "providers", "lists TensorRT, whose own placement of nodes is not known")
+        for named in libraries:
+            yield info(
+                Code.NOT_CHECKED, named, "was left out of the dry run, which loads no library that a config names"
+            )
+
+    def _run(self, setup: Setup, model: str | None, lacks_libraries: bool) -> Outcome:
+        # This machine's ORT_* switches are not the server's.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")}
+
+        def run(*, on_stand_ins: bool) -> Outcome:
+            arguments = (setup, model, on_stand_ins, lacks_libraries)
+            return run_in_child(_JOB, *arguments, timeout=self._timeout, environment=environment)
+
+        devices = [provider.device_id for provider in setup.providers if isinstance(provider, GPUProviderOptions)]
+        if not devices or sys.platform != "linux" or any(map(os.path.exists, _CARD_FILES)):
+            outcome = run(on_stand_ins=False)
+            if not devices or not isinstance(outcome.error, ProviderUnavailableError):
+                return outcome
+        if isinstance(self._stand_ins, stand_ins.BuildError):
+            return Outcome([], error=ProviderUnavailableError(self._stand_ins))
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join([self._stand_ins, *loader_folders()])
+        environment |= {"NULLGPU_DEVICES": str(min(max(devices) + 1, _MOST_DEVICES)), "NULLGPU_SKIP_WEIGHTS": "1"}
+        return run(on_stand_ins=True)
+
+    @cached_property
+    def _stand_ins(self) -> str | stand_ins.BuildError:
+        try:
+            folder = self.enter_context(tempfile.TemporaryDirectory(prefix="epconfig-"))
+            stand_ins.build(Path(folder))
+        except OSError as failure:
+            return stand_ins.BuildError(f"the stand-in GPU libraries could not be made: {failure}")
+        except stand_ins.BuildError as failure:
+            return failure
+        return folder
+
+
+def _for_the_target(findings: list[Finding], setup: Setup, version: str) -> Iterator[Finding]:
+    """What a release refuses is no error in a config that is meant for others."""
+    if not setup.onnxruntime or min(Release.of(version), NEWEST) in releases_in(setup.onnxruntime):
+        yield from findings
+        return
+    hint = "install a release in that range"
+    yield info(Code.NOT_CHECKED, "onnxruntime", f"is {setup.onnxruntime}, but the dry run used {version}", hint)
+    doubt = f"the config is for onnxruntime {setup.onnxruntime}, which may differ: {hint}"
+    for found in findings:
+        is_error = found.severity == "error"
+        yield replace(found, severity="warning", code=Code.INCONCLUSIVE.value, hint=doubt) if is_error else found

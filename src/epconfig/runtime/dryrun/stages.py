@@ -1,0 +1,25 @@
+"""The steps of a dry run, so that one that stops early can say what it did not check."""
+
+from enum import Enum
+
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding, warning
+
+
+class Stage(Enum):
+    OPTIONS = "how onnxruntime reads the options"
+    MODEL = "whether the model loads"
+    PLACEMENT = "which nodes CUDA leaves to the CPU"
+
+    def applies(self, setup: Setup) -> bool:
+        before_cpu = setup.names[: setup.names.index("cpu")] if "cpu" in setup.names else setup.names
+        return self is not Stage.PLACEMENT or "cuda" in before_cpu
+
+    def unfinished(self, cause: str) -> Finding:
+        return inconclusive([self], cause)
+
+
+def inconclusive(stages: list[Stage], cause: str, hint: str | None = None) -> Finding:
+    unchecked = ", or ".join(stage.value for stage in stages)
+    return warning(Code.INCONCLUSIVE, "", f"the dry run did not check {unchecked}: {cause}", hint)
