@@ -16,10 +16,22 @@ def test_importing_loading_and_validating_need_nothing_heavy():
         import sys, epconfig, epconfig.cli.validate
         from epconfig import *
         SessionFactory.from_config(load("configs/tensorrt.yaml"))
-        validate("configs/service.toml")
+        assert validate("configs") == []
         print(sorted({"onnxruntime", "onnx", "numpy", "rich"} & sys.modules.keys()))
     """
     assert output_of(sys.executable, "-c", program, cwd=ROOT) == "[]\n"
+
+
+def test_onnx_works_as_usual_after_a_model_was_read_without_it():
+    program = """if True:
+        import pickle, epconfig
+        epconfig.validate("configs/demo.toml")
+        import onnx
+        model = pickle.loads(pickle.dumps(onnx.load("configs/demo.onnx")))
+        onnx.checker.check_model(model)
+        print(type(model.graph) is onnx.onnx_ml_pb2.GraphProto is epconfig.model.messages.GraphProto)
+    """
+    assert output_of(sys.executable, "-c", program, cwd=ROOT) == "True\n"
 
 
 @pytest.mark.parametrize(

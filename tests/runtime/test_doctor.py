@@ -176,7 +176,7 @@ def loaded_by(creation):
     "creation",
     [
         "session = factory.create(model)",
-        "arguments = factory.to_kwargs(); import onnxruntime; session = onnxruntime.InferenceSession(model, **arguments)",
+        "kwargs = factory.to_kwargs(); import onnxruntime; session = onnxruntime.InferenceSession(model, **kwargs)",
     ],
 )
 def test_libraries_from_pip_need_no_loader_path(from_pip, creation):

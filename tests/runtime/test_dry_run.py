@@ -162,12 +162,12 @@ def test_it_writes_nothing_loads_no_named_library_and_leaves_no_stand_in(write, 
         [session]
         enable_profiling = true
         profile_file_prefix = "trace"
-        optimized_model_filepath = "saved.onnx"
         custom_op_libraries = ["lib.so"]
         unchecked."session.collect_node_memory_stats_to_file" = "stats.csv"
         unchecked."session.debug_layout_transformation" = "1"
         [env.context]
         providers = ["cuda"]
+        session.optimized_model_filepath = "saved.onnx"
         session.entries."ep.context_enable" = true
         session.entries."session.node_partition_config_file" = "streams.json"
     """

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from epconfig.model.data import ModelData, damaged
+from epconfig.model.messages import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 from epconfig.model.nodes import Node, nodes_of, tensors_read
 
 
@@ -50,10 +51,7 @@ class Graph:
 
 def read_graph(model: ModelData) -> Graph:
     try:
-        if model.path:
-            proto = onnx.load_model(model.path, format="protobuf", load_external_data=False)
-        else:
-            proto = onnx.load_model_from_string(model.content or b"")
+        proto = ModelProto.FromString(Path(model.path).read_bytes() if model.path else model.content or b"")
         stored = list(_stored_outside(proto))
     except (DecodeError, ValueError) as failure:
         raise damaged(model) from failure
@@ -77,29 +75,29 @@ def read_graph(model: ModelData) -> Graph:
     )
 
 
-def _input(tensor: onnx.TypeProto.Tensor, *, is_read: bool) -> Input:
+def _input(tensor: TypeProto.Tensor, *, is_read: bool) -> Input:
     dimensions = tuple(
         Dimension(dim.dim_value if dim.dim_value > 0 else None, str(dim.dim_param), str(dim.denotation))
         for dim in tensor.shape.dim
     )
     return Input(
         dimensions if tensor.HasField("shape") else None,
-        is_integer=tensor.elem_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64),
-        feeds_kernels=is_read and tensor.elem_type not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING),
+        is_integer=tensor.elem_type in (TensorProto.INT32, TensorProto.INT64),
+        feeds_kernels=is_read and tensor.elem_type not in (TensorProto.UNDEFINED, TensorProto.STRING),
     )
 
 
-def _stored_outside(proto: onnx.ModelProto) -> Iterator[tuple[str, int, int]]:
+def _stored_outside(proto: ModelProto) -> Iterator[tuple[str, int, int]]:
     """The file, end and length of each external tensor."""
     nodes = [node for function in proto.functions for node in function.node]
     for tensor in (*_tensors_of_graph(proto.graph), *(tensor for node in nodes for tensor in _tensors_of_node(node))):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == TensorProto.EXTERNAL:
             stored = {entry.key: entry.value for entry in tensor.external_data}
             length = int(stored.get("length", 0))
             yield stored.get("location", ""), int(stored.get("offset", 0)) + length, length
 
 
-def _tensors_of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _tensors_of_graph(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
@@ -107,7 +105,7 @@ def _tensors_of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from _tensors_of_node(node)
 
 
-def _tensors_of_node(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+def _tensors_of_node(node: NodeProto) -> Iterator[TensorProto]:
     for attribute in node.attribute:
         yield from (attribute.t, *attribute.tensors, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
         for graph in (attribute.g, *attribute.graphs):

@@ -8,7 +8,7 @@ from math import prod
 from operator import or_
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto
+from epconfig.model.messages import GraphProto, NodeProto
 
 # A constant with more elements than this is no shape, axis list or index.
 _LARGEST_SMALL_CONSTANT = 64

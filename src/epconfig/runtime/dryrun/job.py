@@ -95,8 +95,11 @@ def _refused_alone(setup: Setup, tiny: Inspection) -> list[Finding]:
     keys = {f"{table}.unchecked.{name}" for table, options in tables.items() for name in options.unchecked}
     if _failure_of(without(setup, keys), tiny):
         return []
-    failures = {key: _failure_of(without(setup, keys - {key}), tiny) for key in sorted(keys)}
-    return [refused(key, _native(failure)) for key, failure in failures.items() if failure]
+    findings = []
+    for key in sorted(keys):
+        if failure := _failure_of(without(setup, keys - {key}), tiny):
+            findings += _with_keys(failure) or [refused(key, _native(failure))]
+    return findings
 
 
 def _blame(failure: Failure, setup: Setup, inspection: Inspection) -> list[Finding]:

@@ -1,0 +1,81 @@
+"""How long `epconfig validate` takes, as ratios of whole processes. Exits with 1 if a target is missed."""
+
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+ROUNDS = 9
+ONE_MODEL = "import pydantic\nclass Model(pydantic.BaseModel):\n    size: int = 0"
+# An installed package starts from compiled files.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
+def validate(path):
+    return [sys.executable, "-m", "epconfig", "validate", path]
+
+
+def seconds(command):
+    start = time.perf_counter()
+    subprocess.run(command, check=True, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def is_within(target, label, command, baseline):
+    """The two take turns, so that drift favours neither."""
+    seconds(command), seconds(baseline)
+    pairs = [(seconds(command), seconds(baseline)) for _ in range(ROUNDS)]
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    medians = " and ".join(f"{statistics.median(times):.2f} s" for times in zip(*pairs, strict=True))
+    print(f"{label}: {ratio:.2f} times, target {target} ({medians})", flush=True)
+    return ratio <= target
+
+
+def many_files(folder, count, suffix):
+    """The sample configs in turn, each copy with a value of its own."""
+    folder.mkdir()
+    shutil.copy(CONFIGS / "demo.onnx", folder)
+    samples = [(CONFIGS / f"{name}{suffix}").read_text() for name in ("base", "cpu", "cuda", "demo", "tensorrt")]
+    for number in range(count):
+        text = samples[number % len(samples)].replace("4GiB", f"{number + 64}MiB").replace("2GiB", f"{number + 64}MiB")
+        (folder / f"{number}{suffix}").write_text(text)
+    return folder
+
+
+def many_inputs(path, count):
+    rows = (f"input_{number} = {{ min = [1, 1], opt = [8, 128], max = [32, 512] }}" for number in range(count))
+    path.write_text('providers = ["tensorrt", "cuda"]\n[shapes]\n' + "\n".join(rows))
+    return path
+
+
+def many_environments(path, count):
+    rows = (f'e{number} = {{ device_id = {number % 8}, cuda.gpu_mem_limit = "1GiB" }}' for number in range(count))
+    path.write_text('providers = ["cuda"]\n[env]\n' + "\n".join(rows))
+    return path
+
+
+def comparisons(scratch):
+    for suffix in (".toml", ".yaml"):
+        one = validate(CONFIGS / f"cuda{suffix}")
+        yield 2, f"one {suffix} file, beside one pydantic model", one, [sys.executable, "-c", ONE_MODEL]
+        thousand, hundred = (validate(many_files(scratch / f"{n}{suffix}", n, suffix)) for n in (1000, 100))
+        yield 6, f"1,000 {suffix} files, beside one", thousand, one
+        yield 10, f"1,000 {suffix} files, beside 100", thousand, hundred
+    with_model = validate(CONFIGS / "demo.toml")
+    yield 2, "one file and its model, beside one pydantic model", with_model, [sys.executable, "-c", ONE_MODEL]
+    for label, make in (("shape profiles", many_inputs), ("environments", many_environments)):
+        large, small = (validate(make(scratch / f"{label}{n}.toml", n)) for n in (5000, 500))
+        yield 10, f"a file of 5,000 {label}, beside 500", large, small
+
+
+if __name__ == "__main__":
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
+    with tempfile.TemporaryDirectory() as name:
+        results = [is_within(*comparison) for comparison in comparisons(Path(name))]
+    sys.exit(not all(results))
