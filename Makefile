@@ -5,11 +5,13 @@ RUNTIME ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,c
 # Further requirements, such as onnxruntime-gpu==1.22.*. Give each set a VENV of its own.
 PIN ?=
 PYTEST_ARGS ?=
+MINORS ?= $(shell seq 19 32)
+RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py
 
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-releases lint bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/epconfig validate configs
@@ -17,6 +19,14 @@ demo: $(VENV)/.has-base
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The facts about releases, against each wheel in turn. Only one is on disk at a time.
+test-releases: $(VENV)/.has-test
+	set -e; for minor in $(MINORS); do \
+	  rm -rf $(VENV)/release; \
+	  $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/release "onnxruntime-gpu==1.$$minor.*"; \
+	  PYTHONPATH=$(abspath $(VENV))/release $(BIN)/python -m pytest $(PYTEST_ARGS) $(RELEASE_TESTS); \
+	done
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -26,6 +36,7 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-test
 	$(BIN)/python benchmarks/creation.py
+	$(BIN)/python benchmarks/validation.py
 
 $(VENV)/.has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

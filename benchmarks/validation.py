@@ -40,9 +40,10 @@ def is_within(target, label, command, baseline):
 def many_files(folder, count, suffix):
     """The sample configs in turn, each copy with a value of its own."""
     folder.mkdir()
-    shutil.copy(CONFIGS / "demo.onnx", folder)
-    samples = [(CONFIGS / f"{name}{suffix}").read_text() for name in ("base", "cpu", "cuda", "demo", "tensorrt")]
-    for number in range(count):
+    for name in ("demo.onnx", f"base{suffix}"):
+        shutil.copy(CONFIGS / name, folder)
+    samples = [path.read_text() for path in sorted(CONFIGS.glob(f"*{suffix}"))]
+    for number in range(count - 1):
         text = samples[number % len(samples)].replace("4GiB", f"{number + 64}MiB").replace("2GiB", f"{number + 64}MiB")
         (folder / f"{number}{suffix}").write_text(text)
     return folder

@@ -39,8 +39,8 @@ def test_onnx_works_as_usual_after_a_model_was_read_without_it():
     [
         ("", "uninstall every onnxruntime package"),
         (
-            "raise ImportError('libcudart.so.13: cannot open shared object file')",
-            'pip install "nvidia-cuda-runtime==13.*"',
+            "raise ImportError('libcudart.so.99: cannot open shared object file')",
+            'pip install "nvidia-cuda-runtime==99.*"',
         ),
         ("__version__ = '1.18.1'", "too old"),
     ],

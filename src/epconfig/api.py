@@ -13,6 +13,7 @@ from epconfig.config.schema import SessionConfig
 from epconfig.config.stack import override_layers, read_stack
 from epconfig.errors import Finding
 from epconfig.model.data import ModelLike
+from epconfig.options.table import flattened
 from epconfig.runtime.factory import SessionFactory
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def load(path: PathLike, *, env: str | None = None, overrides: Mapping[str, obje
     resolved = check_layers(stack, layers + above)
     setup = resolved.setup
     setup.provenance.enforce([*resolved.findings, *overwrites(setup, setup.model, None)])
+    setup.provenance.values = dict(flattened(resolved.config))
     return resolved.config
 
 

@@ -16,9 +16,10 @@ def table(setup: Setup) -> Iterator[Finding]:
 
 
 def strings(setup: Setup) -> Iterator[Finding]:
+    written = {f"{setting.path[0]}.{setting.option.name}" for setting in setup.settings(unlisted=True)}
     for table_name, provider in setup.tables.items():
         keys = [f"{table_name}.{key}" for key in profile_keys(provider)]
-        present = [key for key, name in zip(keys, profile_keys(provider), strict=True) if name in provider.options]
+        present = [key for key in keys if key in written]
         if not present or not setup.knows(*keys):
             continue
         if setup.shapes:

@@ -28,7 +28,7 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry
     except ConfigError as refused:
         raise ConfigError(under("onnxruntime", refused.findings)) from None
     result = Survey()
-    read = cache(read_file)
+    read, real = cache(read_file), cache(os.path.realpath)
     stacks: dict[str, Stack] = {}
     foreign = set()
     for name in paths:
@@ -36,13 +36,13 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry
         for file in files_under(name) if is_folder else [name]:
             try:
                 if is_folder and not is_ours(file, read):
-                    foreign.add(os.path.realpath(file))
+                    foreign.add(real(file))
                 else:
-                    stacks.setdefault(os.path.realpath(file), read_stack(file, read))
+                    stacks.setdefault(real(file), read_stack(file, read))
             except ConfigError as refused:
                 result.findings += refused.findings
                 result.checked += 1
-    bases = {os.path.realpath(source.name) for stack in stacks.values() for source in stack.files[:-1]}
+    bases = {real(source.name) for stack in stacks.values() for source in stack.files[:-1]}
     validator = Validator(model, releases, dry_run)
     for real_path, stack in stacks.items():
         result.findings += validator.check(stack, is_base=real_path in bases)

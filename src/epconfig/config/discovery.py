@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from epconfig.codes import Code
 from epconfig.config.catalogue import catalogue
@@ -61,5 +62,6 @@ def _lists_providers(table: dict[str, object]) -> bool:
     return False
 
 
+@lru_cache(maxsize=1024)
 def _resembles_providers(key: str) -> bool:
     return fold(key) == "providers" or suggest(key, ["providers"], cutoff=0.8) is not None

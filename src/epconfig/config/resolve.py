@@ -9,18 +9,18 @@ from typing import Any
 
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
-from epconfig.config.settings import settings_in
+from epconfig.config.settings import Setting, settings_in
 from epconfig.config.setup import Setup
 from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
-from epconfig.errors import ConfigError, Finding, error
+from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import Address, Items
 from epconfig.options.names import fold, suggest
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS
-from epconfig.options.table import MOST_SUGGESTIONS, build, flattened, options_of
+from epconfig.options.table import MOST_SUGGESTIONS, build, options_of
 
 _HOMES = (
     {name: f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
@@ -44,13 +44,11 @@ def resolve(layers: Sequence[Layer], top: Layer) -> Resolved:
     origins = dict(origins_in(tree)) | {"": top.tree.origin}
     values = plain(tree)
     config, refused = _build_what_is_valid(values)
-    if _anchor_paths(config, values, origins):
-        config, refused_when_anchored = _build_what_is_valid(values)
-        refused += refused_when_anchored
-    provenance = provenance_of(config)
-    provenance.origins, provenance.values = origins, dict(flattened(config))
+    settings = list(settings_in(config))
+    refused += _anchor_paths(config, settings, origins)
+    provenance_of(config).origins = origins
     findings = [found for layer in layers for found in layer.findings]
-    findings += [*_with_better_hints(refused), *_addresses(config)]
+    findings += [*_with_better_hints(refused), *_addresses(settings)]
     return Resolved(config, Setup.of(config, (found.key for found in refused)), findings)
 
 
@@ -83,16 +81,22 @@ def _drop(table: dict[str, Any], keys: set[str], prefix: str = "") -> bool:
     return dropped
 
 
-def _anchor_paths(config: SessionConfig, values: dict[str, Any], origins: Mapping[str, Origin]) -> bool:
-    """Start each relative path in `values` at the layer that names it. Returns whether there was one."""
-    settings = [setting for setting in settings_in(config) if setting.paths and setting.checked]
-    settings = [setting for setting in settings if not setting.relative_to]
+def _anchor_paths(config: SessionConfig, settings: Iterable[Setting], origins: Mapping[str, Origin]) -> list[Finding]:
+    """Start each relative path at the layer that names it. A folder's own name can make a path invalid."""
+    findings = []
     for setting in settings:
-        folder = origins[setting.key].source.folder
-        paths = [_anchored(path, folder) for path in setting.paths]
+        if not setting.paths or not setting.checked or setting.relative_to:
+            continue
+        kind = setting.option.kind
+        paths = [_anchored(path, origins[setting.key].source.folder) for path in setting.paths]
         *tables, name = setting.path
-        reduce(dict.__getitem__, tables, values)[name] = paths if isinstance(setting.option.kind, Items) else paths[0]
-    return bool(settings)
+        table: Any = reduce(getattr, tables, config)
+        values = table if isinstance(table, dict) else vars(table)  # Assignment would validate the whole table again.
+        try:
+            values[name] = kind.parse(paths if isinstance(kind, Items) else paths[0])
+        except ConfigError as refused:
+            findings += under(setting.key, refused.findings)
+    return findings
 
 
 def _anchored(path: str, folder: str) -> str:
@@ -103,8 +107,8 @@ def _anchored(path: str, folder: str) -> str:
     return os.path.abspath(os.path.join(folder, path)) + (os.sep if path.endswith(("/", os.sep)) else "")
 
 
-def _addresses(config: SessionConfig) -> Iterator[Finding]:
-    for setting in settings_in(config):
+def _addresses(settings: Iterable[Setting]) -> Iterator[Finding]:
+    for setting in settings:
         if isinstance(setting.option.kind, Address) and setting.checked and setting.value:
             predicate = "is a memory address, which means nothing outside the process that it came from"
             yield error(Code.LIBRARY_ONLY, setting.key, predicate, "set it in code, on the loaded config")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
@@ -42,17 +43,20 @@ class ProviderName(Kind):
     also: tuple[type[StringConfigProviderOptions], ...] = ()
 
     def parse(self, value: Any) -> str:
-        known = (*PROVIDERS.values(), *self.also)
-        spellings = {name: short_name(kind) for kind in known for name in (short_name(kind), kind.provider)}
+        spellings = self._spellings
         if not isinstance(value, str):
             raise refusal(f"must hold provider names, not {shown(value)}")
-        for spelling, name in spellings.items():
-            if fold(value) == fold(spelling):
-                return name
+        if name := spellings.get(fold(value)):
+            return name
         # Compared without the suffix, or any full name would seem near to any other.
         hint = suggest(fold(value).partition("execution")[0], spellings.values())
         hint = hint or f"use {either(dict.fromkeys(spellings.values()))}"
         raise refusal(f"names {shown(value)}, which is not a known provider", hint, Code.UNKNOWN_PROVIDER)
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        known = (*PROVIDERS.values(), *self.also)
+        return {fold(name): short_name(kind) for kind in known for name in (short_name(kind), kind.provider)}
 
     def describe(self) -> str:
         return f"{either(PROVIDERS)}, or the full name of one"

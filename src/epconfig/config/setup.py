@@ -1,7 +1,8 @@
 """Setup: what the checks and the factory work on, whether it came from a file or from code."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from epconfig.config.provenance import Provenance
@@ -16,6 +17,8 @@ AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
 
 @dataclass(frozen=True)
 class Setup:
+    """Its tables are never edited: what is derived from them is kept."""
+
     providers: tuple[StringConfigProviderOptions, ...]
     """Best first."""
     require: tuple[str, ...]
@@ -43,11 +46,11 @@ class Setup:
             refused=frozenset(refused),
         )
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [short_name(provider) for provider in self.providers]
 
-    @property
+    @cached_property
     def tables(self) -> dict[str, StringConfigProviderOptions]:
         """Each provider's options once, listed or not, by short name."""
         return {short_name(provider): provider for provider in (*self.providers, *self.unlisted)}
@@ -66,11 +69,14 @@ class Setup:
         """Whether these keys are as the user wrote them. A rule that reads a refused one would only echo that error."""
         return self.refused.isdisjoint(keys)
 
-    def settings(self, *, unlisted: bool = False) -> Iterator[Setting]:
-        for name, table in self.tables.items():
-            if unlisted or name in self.names:
-                yield from settings_in(table, name)
-        yield from settings_in(self.session, "session")
+    def settings(self, *, unlisted: bool = False) -> list[Setting]:
+        tables = (*self.names, "session")
+        return self._settings if unlisted else [setting for setting in self._settings if setting.path[0] in tables]
+
+    @cached_property
+    def _settings(self) -> list[Setting]:
+        tables = self.tables | {"session": self.session}
+        return [setting for name, table in tables.items() for setting in settings_in(table, name)]
 
     def places(self, model_path: str | None) -> list[Place]:
         return places_in(self.settings(), model_path)

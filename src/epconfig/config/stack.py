@@ -156,7 +156,8 @@ def _extended(stack: Stack, read: Callable[[str], Source], value: Any, origin: O
 
     written = os.path.expanduser(_parse(FILE_OPTIONS["extends"].kind, value, origin))
     path = os.path.join(os.path.dirname(origin.source.name), written)
-    if os.path.realpath(os.path.normpath(path)) == os.path.realpath(path):  # Not so where ".." follows a link.
+    # The short form leads elsewhere if ".." follows a link.
+    if ".." not in path or os.path.realpath(os.path.normpath(path)) == os.path.realpath(path):
         path = os.path.normpath(path)
     if not os.path.isfile(path):
         raise refuse(Code.MISSING_FILE, f"names {path}, which is not a file")

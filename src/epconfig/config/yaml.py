@@ -5,6 +5,7 @@ text, but for booleans and null, until an option says what kind of value it is.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +51,14 @@ def plain_scalar(text: str) -> Any:
 
 def parse_yaml(text: str) -> tuple[Any, list[Finding]]:
     """The one document in `text`, and its duplicate keys."""
-    events = yaml.parse(text, yaml.BaseLoader)
+    if yaml.__with_libyaml__:  # Ten times as fast, but its errors do not name the character at fault.
+        with suppress(ValueError):
+            return _parse(text, yaml.CBaseLoader)
+    return _parse(text, yaml.BaseLoader)
+
+
+def _parse(text: str, loader: Any) -> tuple[Any, list[Finding]]:
+    events = yaml.parse(text, loader)
     builder = _Builder(events)
     document = None
     try:

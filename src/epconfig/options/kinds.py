@@ -74,7 +74,8 @@ class Kind:
         raise NotImplementedError
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+        # The inner schema only describes the result. Running it would copy each table that `parse` has just built.
+        return core_schema.no_info_wrap_validator_function(lambda value, _: self.parse(value), handler(source))
 
 
 class Boolean(Kind):
@@ -101,7 +102,7 @@ class Whole(Kind):
     multiple_of: int = 1
 
     def parse(self, value: Any) -> int:
-        number = self._read(_numeral(value))
+        number = value if type(value) is int else self._read(_numeral(value))
         if number is None:
             raise self._unreadable(value)
         if not self.minimum <= number <= self.maximum:

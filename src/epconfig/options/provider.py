@@ -95,7 +95,7 @@ class StringConfigProviderOptions(Table):
             super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.to_native() == other.to_native()
+        return super().__eq__(other) or (isinstance(other, type(self)) and self.to_native() == other.to_native())
 
     def _add_all(self, values: Mapping[str, object]) -> None:
         names = {option_name(type(self), key) for key in values}
@@ -139,6 +139,8 @@ class StringConfigProviderOptions(Table):
         return under("unchecked", findings)
 
     def _remember(self, values: Mapping[str, Any]) -> None:
+        if not values:
+            return
         order = list(self._order)
         for name in values:
             order += self.unchecked if name == "unchecked" else [name]

@@ -91,10 +91,11 @@ class Table(BaseModel, metaclass=_TableType):
         return build(type(self), given(self))
 
     def _given_names(self) -> list[str]:
+        chosen, defaults = self.model_fields_set, _defaults(type(self))
         return [
             name
-            for name, default in _defaults(type(self)).items()
-            if self.__dict__[name] is not None and (name in self.model_fields_set or self.__dict__[name] != default)
+            for name, value in self.__dict__.items()
+            if value is not None and (name in chosen or value != defaults[name])
         ]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -202,7 +203,8 @@ def _defaults(table: type[Table]) -> dict[str, Any]:
 
 def option_name(table: type[Table], key: str) -> str | None:
     """The declared name that `key` is a spelling of."""
-    return _spellings(table).get(fold(key))
+    spellings = _spellings(table)
+    return spellings.get(key) or spellings.get(fold(key))
 
 
 def given(table: Table) -> dict[str, Any]:

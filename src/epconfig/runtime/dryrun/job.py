@@ -18,6 +18,8 @@ from epconfig.model.tiny import tiny_model
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.entries import DISABLE_CPU_FALLBACK, TIED_TO_THE_MODEL
 from epconfig.options.provider import short_name
+from epconfig.options.session import SessionSettings
+from epconfig.options.table import build, given
 from epconfig.runtime.child import LOG
 from epconfig.runtime.creation import attempt
 from epconfig.runtime.dryrun.harmless import without
@@ -130,11 +132,12 @@ def _native(failure: Exception) -> Exception:
 
 def _try_placement(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     providers = tuple(provider for provider in setup.providers if short_name(provider) != "tensorrt")
-    trial = without(replace(setup, providers=providers), [*_NEED_EVERY_NODE, _MEMORY_LIMIT])
-    trial.session.log_severity_level = 0
     # Higher levels act after placement, and fuse the CPU's nodes into ones that the model's author never wrote.
-    if trial.session.graph_optimization_level != "disabled":
-        trial.session.graph_optimization_level = "basic"
+    level = "disabled" if setup.session.graph_optimization_level == "disabled" else "basic"
+    session = build(
+        SessionSettings, given(setup.session) | {"graph_optimization_level": level, "log_severity_level": 0}
+    )
+    trial = without(replace(setup, providers=providers, session=session), [*_NEED_EVERY_NODE, _MEMORY_LIMIT])
     onnxruntime.set_default_logger_severity(0)
     start = os.path.getsize(LOG)
     failure = _failure_of(trial, inspection)  # Nodes are placed before most things can fail.
