@@ -1,4 +1,4 @@
-"""How long `epconfig validate` takes, as ratios of whole processes. Exits with 1 if a target is missed."""
+"""The time and memory that `epconfig validate` takes, as a whole process. Exits with 1 if a target is missed."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-ROUNDS = 9
+ROUNDS, MOST_MB = 9, 300
 ONE_MODEL = "import pydantic\nclass Model(pydantic.BaseModel):\n    size: int = 0"
 # An installed package starts from compiled files.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
@@ -61,6 +61,37 @@ def many_environments(path, count):
     return path
 
 
+def huge_model(folder):
+    """100 layers of 5,000 by 5,000 floats, in a sparse file that takes no room on disk."""
+    from epconfig.model.messages import ModelProto, TensorProto
+
+    layers, width = 100, 5000
+    model, size = ModelProto(ir_version=8, opset_import=[{"version": 17}]), width * width * 4
+    row = {"tensor_type": {"elem_type": TensorProto.FLOAT, "shape": {"dim": [{"dim_value": 1}, {"dim_value": width}]}}}
+    model.graph.input.add(name="x0", type=row)
+    model.graph.output.add(name=f"x{layers}", type=row)
+    for layer in range(layers):
+        model.graph.node.add(op_type="MatMul", input=[f"x{layer}", f"w{layer}"], output=[f"x{layer + 1}"])
+        weights = model.graph.initializer.add(name=f"w{layer}", dims=[width, width], data_type=TensorProto.FLOAT)
+        weights.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": "weights", "offset": layer * size, "length": size}.items():
+            weights.external_data.add(key=key, value=str(value))
+    (folder / "huge.onnx").write_bytes(model.SerializeToString())
+    with open(folder / "weights", "wb") as file:
+        file.truncate(layers * size)
+    return folder / "huge.onnx"
+
+
+def is_light(model):
+    process = subprocess.Popen(
+        [*validate(CONFIGS / "cuda.toml"), "--strict", "--model", model], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    print(f"peak memory with a 10 GB model: {megabytes:.0f} MB, target {MOST_MB}")
+    return status == 0 and megabytes <= MOST_MB
+
+
 def comparisons(scratch):
     for suffix in (".toml", ".yaml"):
         one = validate(CONFIGS / f"cuda{suffix}")
@@ -79,4 +110,5 @@ if __name__ == "__main__":
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
     with tempfile.TemporaryDirectory() as name:
         results = [is_within(*comparison) for comparison in comparisons(Path(name))]
+        results.append(is_light(huge_model(Path(name))))
     sys.exit(not all(results))

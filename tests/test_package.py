@@ -56,7 +56,7 @@ def test_a_built_wheel_works_outside_the_checkout_with_and_without_onnxruntime(t
     monkeypatch.delenv("PYTHONPATH", raising=False)
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
-    assert "epconfig/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert {"epconfig/py.typed", "epconfig/runtime/dryrun/stand_ins.c"} <= set(zipfile.ZipFile(wheel).namelist())
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     output_of(sys.executable, "-m", "venv", tmp_path / "venv")
     pip, epconfig = (tmp_path / "venv/bin" / name for name in ("pip", "epconfig"))
@@ -67,7 +67,12 @@ def test_a_built_wheel_works_outside_the_checkout_with_and_without_onnxruntime(t
     assert "gpu_mem_limit" in output_of(epconfig, "show", "configs/demo.toml", cwd=tmp_path)
     assert "onnxruntime is not installed: run `pip install" in output_of(*run, cwd=tmp_path, status=1)
 
+    dry_run = [epconfig, "validate", "configs/demo.toml", "--dry-run"]
+    assert "onnxruntime is not installed" in output_of(*dry_run, cwd=tmp_path)
+    assert "onnxruntime is not installed" in output_of(epconfig, "doctor", status=1)
+
     output_of(pip, "install", f"{wheel}[cpu]")
+    assert "is not onnxruntime-gpu" in output_of(*dry_run, cwd=tmp_path)
     result = json.loads(output_of(*run, cwd=tmp_path))
     assert result["providers"] == [CPU]
     assert "pip uninstall -y onnxruntime && pip install onnxruntime-gpu" in result["skipped"][0]["fix"]

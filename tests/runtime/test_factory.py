@@ -3,7 +3,6 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
@@ -17,6 +16,7 @@ from epconfig import (
     SessionSettings,
     TensorRTProviderOptions,
 )
+from epconfig.model import graph
 from tests.support.findings import refused, summary
 from tests.support.models import CPU, CUDA, DEMO, RELU, ROOT, first_output, matmul
 
@@ -58,13 +58,13 @@ def test_a_model_that_is_passed_wins_over_the_configs_own(tmp_path):
 
 
 def test_the_graph_is_read_only_for_a_setting_that_needs_it_and_then_once(tmp_path, monkeypatch):
-    model, reads, load = matmul(tmp_path / "m.onnx", data_file="w.bin"), [], onnx.load_model
-    monkeypatch.setattr(onnx, "load_model", lambda *path, **how: reads.append(how) or load(*path, **how))
+    model, reads, load = matmul(tmp_path / "m.onnx", data_file="w.bin"), [], graph.read_graph
+    monkeypatch.setattr(graph, "read_graph", lambda data: reads.append(data.path) or load(data))
     SessionFactory(["cuda", "cpu"], session={"intra_op_num_threads": 1}).create(model)
     assert reads == []
     settings = {"free_dimensions": {"batch": 2}, "optimized_model_filepath": tmp_path / "saved.onnx"}
     SessionFactory(["cpu"], session=settings).create(model)
-    assert [how["load_external_data"] for how in reads] == [False]
+    assert reads == [str(model)]
 
 
 def test_a_factory_keeps_a_snapshot():

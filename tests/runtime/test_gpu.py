@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from epconfig import CUDAProviderOptions, SessionFactory, TensorRTProviderOptions
+from epconfig import CUDAProviderOptions, SessionFactory, TensorRTProviderOptions, validate
 from epconfig.runtime.availability import probe
 from tests.runtime.test_factory import minilm_input, plain_minilm
+from tests.support.commands import as_json
 from tests.support.models import CUDA, RELU, TENSORRT, first_output, matmul
 
 pytestmark = pytest.mark.gpu
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 def on_a_card(options):
     if obstacle := probe(options).obstacle:
-        pytest.skip(f"needs a real card: {obstacle}")
+        pytest.skip(f"needs a real card: {obstacle.reason}")
     return options
 
 
@@ -39,3 +40,10 @@ def test_tensorrt_builds_an_engine_for_the_profile_and_caches_it(tmp_path):
 def test_tensorrt_graph_capture_reaches_the_live_provider():
     session = SessionFactory([on_a_card(TensorRTProviderOptions(trt_cuda_graph_enable=True))]).create(RELU)
     assert session.report.options[TENSORRT]["trt_cuda_graph_enable"] == "1"
+
+
+def test_doctor_and_the_dry_run_use_the_card(write, tmp_path, monkeypatch):
+    on_a_card(CUDAProviderOptions())
+    as_json("doctor", "--require", "cuda")
+    monkeypatch.setenv("PATH", str(tmp_path))  # With no compiler, stand-ins cannot be what passes.
+    assert validate(write('providers = ["cuda"]'), model=matmul(tmp_path / "m.onnx"), dry_run=True) == []
