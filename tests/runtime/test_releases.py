@@ -18,7 +18,7 @@ from tests.support.models import CPU, CUDA, RELEASE, RELU, matmul, parse
 
 pytestmark = pytest.mark.skipif(RELEASE > NEWEST, reason="a newer release may have raised a limit")
 
-# Only other providers and other processors read these, so this wheel does not hold them.
+# Declared in onnxruntime's headers, but read only by code that this wheel leaves out, such as other providers.
 NOT_IN_THIS_BUILD = re.compile(r"share_ep_contexts|weightless_ep_context|context_source_model|kleidiai|paged_attention")
 
 
