@@ -6,7 +6,8 @@ RUNTIME ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,c
 PIN ?=
 PYTEST_ARGS ?=
 MINORS ?= $(shell seq 19 32)
-RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py
+RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py \
+  tests/runtime/test_doctor.py::test_doctor_finds_libraries_from_pip
 
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1

@@ -1,10 +1,10 @@
 """The onnxruntime that is installed. Every other module takes it from here, so that its absence has one message."""
 
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from epconfig.options.releases import NEWEST, OLDEST, Release
-from epconfig.runtime.libraries import cuda_major, missing_in, with_pip_libraries
+from epconfig.runtime.libraries import cuda_major, missing_in, preload
 from epconfig.runtime.obstacle import BrokenInstallationError
 
 
@@ -23,7 +23,8 @@ def _diagnose(failure: Exception) -> BrokenInstallationError:
 
 
 try:
-    with_pip_libraries(lambda: import_module("onnxruntime"))  # 1.27 needs the CUDA runtime even for that.
+    if (_spec := find_spec("onnxruntime")) and _spec.origin:  # 1.27 loads the CUDA runtime as it is imported.
+        preload(Path(_spec.origin).parent.glob("capi/onnxruntime_pybind11_state*.so"))
     import onnxruntime
 
     VERSION: str = onnxruntime.__version__

@@ -5,13 +5,11 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 DRIVER = "libcuda.so.1"
 CUDNN = "libcudnn.so.9"
@@ -52,6 +50,11 @@ def opened_late(cuda_provider: Path) -> list[str]:
     return [name for name in names if name not in linked(cuda_provider)]
 
 
+def _used_by(file: Path) -> tuple[str, ...]:
+    is_cuda_provider = file == provider_library(file.parents[1], "cuda")
+    return (*linked(file), *(opened_late(file) if is_cuda_provider else ()))
+
+
 def loader_folders(environment: Mapping[str, str] = os.environ) -> list[str]:
     return list(filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
 
@@ -69,28 +72,24 @@ def find(name: str, folders: Iterable[str]) -> str | None:
     return next(filter(os.path.exists, (os.path.join(folder, name) for folder in folders)), None)
 
 
-def preload(providers: list[Path]) -> None:
-    """Load what pip installed for these, the first of which is CUDA's. The loader then finds each by its name.
+def preload(files: Iterable[Path]) -> None:
+    """Load what pip installed for these files of onnxruntime's. The loader then finds each library by its name.
 
     pip's copies win over the system's, since they were installed as one set. LD_LIBRARY_PATH wins over both.
     """
     if folders := pip_folders():
-        for name in (*(name for provider in providers for name in linked(provider)), *opened_late(providers[0])):
+        for name in (name for file in files for name in _used_by(file)):
             if (path := find(name, folders)) and not find(name, loader_folders()) and not _is_loaded(name):
                 with suppress(OSError):  # Loading the provider will meet the same error, and report it.
                     load(path)
 
 
 def load(library: str | Path, tried: frozenset[str] = frozenset()) -> ctypes.CDLL:
-    return with_pip_libraries(lambda: ctypes.CDLL(str(library)), tried)
-
-
-def with_pip_libraries(action: Callable[[], Result], tried: frozenset[str] = frozenset()) -> Result:
-    """Do something that loads native code, and supply each library that it misses if pip has installed it."""
+    """Each library that this one misses is supplied, if pip has installed it."""
     while True:
         try:
-            return action()
-        except (OSError, ImportError) as failure:
+            return ctypes.CDLL(str(library))
+        except OSError as failure:
             name = missing_in(failure)
             if not name or name in tried or not (path := find(name, pip_folders())):
                 raise
