@@ -1,7 +1,7 @@
 """The three calls that start from a file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from epconfig.checks.files import overwrites
@@ -63,9 +63,13 @@ def validate(
 
 
 def check_paths(
-    paths: Sequence[PathLike], model: PathLike | None, onnxruntime: str | None, dry_run_timeout: float | None
+    paths: Sequence[PathLike],
+    model: PathLike | None,
+    onnxruntime: str | None,
+    dry_run_timeout: float | None,
+    ignored: Collection[str] = (),
 ) -> Survey:
-    arguments = ([os.fspath(path) for path in paths], None if model is None else os.fspath(model), onnxruntime)
+    arguments = ([os.fspath(path) for path in paths], None if model is None else os.fspath(model), onnxruntime, ignored)
     if dry_run_timeout is None:
         return survey(*arguments)
     from epconfig.runtime.dryrun.runner import DryRunner

@@ -10,7 +10,7 @@ import pytest
 import epconfig
 from epconfig import ConfigError, ModelError, SessionFactory
 from tests.support.findings import logged, summary, verdict
-from tests.support.models import BRANCHING, DEMO, matmul, parse, save
+from tests.support.models import BRANCHING, DEMO, RELU, matmul, parse, save
 
 CUDA = 'providers = ["cuda"]\n'
 GPU = 'providers = ["tensorrt", "cuda"]\n'
@@ -85,12 +85,20 @@ LOOP = """g (float[2] x) => (float[2] y) <int64 n = {3}> {
 }"""
 FAILS, DOUBT = "error graph-capture cuda.enable_cuda_graph", "warning graph-capture cuda.enable_cuda_graph"
 UNOPTIMIZED = 'session.graph_optimization_level = "disabled"'
+PICK = """<domain: "local", opset_import: ["" : 17]> Pick (x, c) => (y) {
+    y = If(c) <then_branch = t () => (float[2] a) { a = Relu(x) }, else_branch = e () => (float[2] b) { b = Abs(x) }>
+}"""
 CAPTURES = [
+    ("g (float[2] x, bool c) => (float[2] y) { y = local.Pick(x, c) }" + PICK, "", [FAILS]),
+    ("g (float[2] x) => (float[2] y) <bool c = {1}> { y = local.Pick(x, c) }" + PICK, "", []),
+    ("g (float[2] x) => (float[2] y) { y = Relu(x) }" + PICK, "", []),
     (BRANCHING, "", [FAILS]),
     (LOOP, "", [FAILS]),
     (ON_CONSTANTS, "", []),
     (ON_CONSTANTS, UNOPTIMIZED, [FAILS]),
     (branch_on(ON_SHAPE, "n"), "", [DOUBT, DOUBT]),
+    (branch_on("n = NonZero(x) s = Size(n) c = Equal(s, two)"), "", [DOUBT]),
+    ("g (float[0, 2] x) => (float[0, 2] y) { y = Relu(x) }", "", []),
     (PAIR, "", [DOUBT]),
     (PAIR, "session.free_dimensions.n = 2", []),
 ]
@@ -102,7 +110,7 @@ def test_graph_capture_needs_fixed_shapes_and_no_control_flow(judge, graph, text
 
 
 @pytest.mark.machine("full")
-@pytest.mark.parametrize(("graph", "text", "expected"), CAPTURES[:4])
+@pytest.mark.parametrize(("graph", "text", "expected"), CAPTURES[:7])
 def test_the_wheel_refuses_graph_capture_exactly_where_validate_does(tmp_path, graph, text, expected):
     (tmp_path / "c.toml").write_text(CAPTURE + text)
     model = save(tmp_path / "m.onnx", graph)
@@ -238,3 +246,26 @@ def test_a_damaged_model_is_an_error_but_one_that_was_not_fetched_is_a_warning(w
     assert verdict(path) == ["warning missing-file model"]
     write("version https://git-lfs.github.com/spec/v1\n", "m.onnx")
     assert verdict(path) == ["warning missing-file model"]
+
+
+def test_tensorrts_capture_allows_no_excluded_operator(judge):
+    text = GPU + "session.free_dimensions.n = 2\n[tensorrt]\ntrt_cuda_graph_enable = true\ntrt_op_types_to_exclude = "
+    assert judge(text + '"TopK"', PAIR) == []
+    assert judge(text + '"TopK,Relu"', PAIR) == ["warning graph-capture tensorrt.trt_cuda_graph_enable"]
+
+
+def test_a_model_that_would_be_taken_for_the_other_format_is_an_error(write):
+    assert verdict(write(CUDA), model=write(RELU, "m.ort")) == ["error invalid-model model"]
+    chosen = CUDA + "session.entries.session.load_model_format = "
+    assert verdict(write(chosen + '"ORT"'), model=DEMO) == ["error invalid-model model"]
+    assert verdict(write(chosen + '"ONNX"'), model=write(RELU, "m.ort")) == []
+
+
+def test_a_very_old_opset_is_a_warning(write, tmp_path):
+    assert verdict(write(CUDA), model=save(tmp_path / "m.onnx", PAIR, opset=6)) == ["warning unsupported-release model"]
+
+
+def test_a_function_that_calls_itself_is_an_error(judge):
+    graph = """g (float[2] x) => (float[2] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["local" : 1]> F (a) => (b) { b = local.F(a) }"""
+    assert judge(CUDA, graph) == ["error invalid-model model"]

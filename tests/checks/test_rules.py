@@ -21,6 +21,17 @@ def profiles(smallest, usual, largest):
         ('providers = ["tensorrt", "cpu"]', "warning provider-order providers"),
         (GPU + "tensorrt.device_id = 1", "warning device-mismatch tensorrt.device_id"),
         (GPU + "cuda.gpu_mem_limit = 2048", "warning suspicious-value cuda.gpu_mem_limit"),
+        (GPU + "cuda.gpu_mem_limit = 0", "warning suspicious-value cuda.gpu_mem_limit"),
+        (GPU + "tensorrt.trt_max_workspace_size = 4096", "warning suspicious-value tensorrt.trt_max_workspace_size"),
+        (
+            GPU + 'session.entries.optimization.minimal_build_optimizations = "save"',
+            "error conflicting-options session.entries.optimization.minimal_build_optimizations",
+        ),
+        (
+            GPU + 'tensorrt = { trt_engine_cache_enable = true, trt_engine_cache_path = "config.toml/engines" }',
+            "error unwritable-path tensorrt.trt_engine_cache_path",
+        ),
+        (profiles(*["a:1x4,a:8"] * 3), "error invalid-profile tensorrt.trt_profile_min_shapes"),
         (GPU + "cuda.has_user_compute_stream = true", "error conflicting-options cuda.has_user_compute_stream"),
         (GPU + "cuda.tunable_op_tuning_enable = true", "warning ignored-option cuda.tunable_op_tuning_enable"),
         (GPU + 'tensorrt.trt_engine_cache_path = "e"', "warning ignored-option tensorrt.trt_engine_cache_path"),
@@ -144,6 +155,9 @@ def test_a_mistake_gets_its_one_finding(write, text, expected):
     "text",
     [
         GPU + "device_id = 1",
+        GPU + "tensorrt.trt_max_workspace_size = 0",
+        GPU
+        + 'tensorrt = { trt_dump_ep_context_model = 1, trt_ep_context_embed_mode = 1, trt_engine_cache_path = "/e" }',
         GPU + "cuda = { sdpa_kernel = -1, do_copy_in_default_stream = true }",
         GPU + "cuda.enable_cuda_graph = true\ntensorrt.trt_cuda_graph_enable = true",
         GPU + 'tensorrt.trt_tactic_sources = "-CUDNN,+EDGE_MASK_CONVOLUTIONS"',

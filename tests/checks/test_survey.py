@@ -94,3 +94,30 @@ def test_a_base_that_can_be_deployed_answers_for_its_own_mistakes(write, tmp_pat
 def test_only_what_is_plainly_another_tools_is_passed_over(write, tmp_path, text, is_checked):
     write(text, "some.yaml")
     assert survey([str(tmp_path)], None, None).checked == is_checked
+
+
+HALF = """tensorrt.trt_profile_min_shapes = "x:1"
+session.entries."session.intra_op_thread_affinities" = "1"
+"""
+REST = """providers = ["tensorrt", "cuda"]
+tensorrt = { trt_profile_opt_shapes = "x:2", trt_profile_max_shapes = "x:4" }
+session.intra_op_num_threads = 2
+"""
+
+
+@pytest.mark.parametrize("layer", ["file", "environment"])
+@pytest.mark.parametrize(
+    ("rest", "codes"), [(REST, []), (REST.partition("\n")[0], ["invalid-profile", "conflicting-options"])]
+)
+def test_settings_that_go_together_may_come_from_different_layers(write, tmp_path, layer, rest, codes):
+    if layer == "file":
+        write(HALF, "base.toml")
+    write(f'extends = "base.toml"\n{rest}' if layer == "file" else f"{HALF}[env.prod]\n{rest}")
+    assert [found.code for found in epconfig.validate(tmp_path) if found.severity != "info"] == codes
+
+
+@pytest.mark.parametrize(("end", "is_checked"), [("", False), ("providers: [cpu]", True), ("extends: a.toml", True)])
+def test_a_file_past_the_size_limit_is_passed_over_if_it_has_no_trace_of_a_config(write, tmp_path, end, is_checked):
+    write("packages:\n" + "  - name: left-pad\n" * 60_000 + end, "lock.yaml")
+    result = survey([str(tmp_path)], None, None)
+    assert [found.code for found in result.findings] == ["limit-exceeded" if is_checked else "nothing-to-check"]

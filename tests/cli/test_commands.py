@@ -1,5 +1,8 @@
 import os
+import subprocess
+import sys
 
+import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -172,3 +175,9 @@ def test_show_names_the_layer_of_each_value_and_what_is_added(monkeypatch):
 def test_an_input_too_large_to_generate_is_an_error(write):
     model = save("m.onnx", "g (float[2000000000, 2000000000] x) => (float[a, b] y) { y = Relu(x) }")
     assert "too large" in as_json("run", write(ON_CPU), "--model", model, status=1)["error"]
+
+
+@pytest.mark.skipif(not hasattr(click, "NoSuchCommand"), reason="older click suggests no command")
+def test_a_mistyped_command_gets_the_nearest():
+    result = subprocess.run([sys.executable, "-m", "epconfig", "valdate"], capture_output=True, text=True)
+    assert (result.returncode, "Did you mean 'validate'" in result.stderr) == (2, True)

@@ -23,6 +23,7 @@ def test_every_option_and_code_is_explained():
         ("ep.cuda.anything", ["session.entries.ep.cuda.anything"]),
         ("env.prod.shapes.input.1.min", ["shapes.NAME.min"]),
         ("session.free_dimensions.batch", ["session.free_dimensions"]),
+        ("trt_load_user_initializer", ["tensorrt.trt_load_user_initializer"]),
         ("Runs_On_CPU", ["runs-on-cpu"]),
     ],
 )

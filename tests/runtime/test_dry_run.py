@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 import pytest
 
-from epconfig import validate
+from epconfig import SessionFactory, validate
 from epconfig.runtime.dryrun import stand_ins
 from tests.support.commands import epconfig
-from tests.support.models import BRANCHING, RELEASE, ROOT, contents, matmul, parse, save, since
+from tests.support.models import BRANCHING, DEMO, RELEASE, ROOT, contents, matmul, parse, save, since
 
 ON_CUDA = 'providers = ["cuda", "cpu"]\n'
 ON_TENSORRT = 'providers = ["tensorrt", "cuda", "cpu"]\n'
@@ -72,12 +72,9 @@ def test_configs_that_work_get_no_alarm(tmp_path):
 
 
 def test_a_computing_node_on_the_cpu_is_named_and_shape_arithmetic_is_not(write, tmp_path):
-    graph = """g (float[n, 2, 2] x) => (float[n] y, int64[3] z) <int64[1] two = {2}> {
-        r = Relu(x) y = Det(r) s = Shape(x) m = Mod(s, two) z = BitwiseNot(m) }"""
-    model = parse(graph)
-    model.opset_import[0].version = 18
-    onnx.save(model, tmp_path / "m.onnx")
-    [found] = dry_run(write(ON_CUDA), model=tmp_path / "m.onnx")
+    graph = """g (float[n, 2, 2] x) => (float[n] y, int64[1] z) <int64[1] two = {2}> {
+        r = Relu(x) y = Det(r) s = Shape(x) m = Mod(s, two) z = ReduceProd(m) }"""
+    [found] = dry_run(write(ON_CUDA), model=save(tmp_path / "m.onnx", graph, opset=18))
     assert (found.severity, found.code) == ("warning", "runs-on-cpu")
     assert found.message.startswith("model has 1 Det node that CUDA leaves to the CPU")
 
@@ -245,3 +242,76 @@ def test_without_stand_ins_it_says_what_was_not_checked(write, tmp_path, monkeyp
     assert "warning[inconclusive] the dry run did not check how onnxruntime reads the options" in result.stdout
     assert lack in result.stdout
     assert dry_run(write('providers = ["cpu"]'), model=Path(ROOT / "configs/demo.onnx")) == []
+
+
+SIZE = "s = Shape(x) [product] n = ReduceProd(s)"
+BACKWARDS = 'y = LSTM<hidden_size = 1, activations = ["Relu", "Relu", "Relu"]>(r, w, v)'
+PLACEMENTS = {
+    "unnamed nodes beside shape arithmetic": (
+        f"""g (float[n, 1, 1] x, float[1, 4, 1] w, float[1, 4, 1] v) => (float[n, 1, 1, 1] y, float[n] z)
+        <int64[1] first = {{0}}> {{ r = Relu(x) {BACKWARDS} s = Shape(x) f = Gather(s, first) z = Reshape(r, f) }}""",
+        "1 LSTM node",
+    ),
+    "shape arithmetic in a function": (
+        """g (float[k] x) => (float[k] y, int64[1] n) {
+            y = Relu(x) s = Shape(x) n = local.my_size(s) }
+        <domain: "local", opset_import: ["" : 18]> my_size (a) => (b) { [the_product] b = ReduceProd(a) }""",
+        None,
+    ),
+    "computing in a function": (
+        """g (int64[k] x) => (int64[1] y, int64[1] z) { r = Abs(x) y = local.F(r) z = local.F(x) }
+        <domain: "local", opset_import: ["" : 18]> F (a) => (b) { b = ReduceProd(a) }""",
+        "2 ReduceProd nodes",
+    ),
+    "shape arithmetic in a branch that is folded": (
+        f"""g (float[k] x) => (float[k] y, int64[1] z) <bool c = {{1}}> {{ y = Relu(x)
+            z = If(c) <then_branch = t () => (int64[1] n) {{ {SIZE} }},
+                       else_branch = e () => (int64[1] m) {{ m = Shape(x) }}> }}""",
+        None,
+    ),
+    "a large tensor made from a shape": (
+        "g (float[k, k] x) => (float[k, k] y, float d) { y = Relu(x) s = Shape(x) c = ConstantOfShape(s) d = Det(c) }",
+        "1 Det node",
+    ),
+    "nodes that the optimizer removes": ("g (float[2, 2] x) => (float y) { i = Identity(x) y = Det(i) }", "1 Det node"),
+    "casts that onnxruntime adds": ("g (float16[2, 2] x) => (float16 y) { r = Relu(x) y = Det(r) }", "1 Det node"),
+}
+
+
+@pytest.mark.parametrize("case", PLACEMENTS)
+def test_the_cpus_nodes_are_counted_as_the_author_wrote_them(write, tmp_path, case):
+    graph, nodes = PLACEMENTS[case]
+    findings = dry_run(write(ON_CUDA), model=save(tmp_path / "m.onnx", graph, opset=18))
+    assert [found.message.partition(" that CUDA")[0] for found in findings] == [f"model has {nodes}"] * bool(nodes)
+
+
+def test_in_an_ort_model_shape_arithmetic_cannot_be_told_apart(write, tmp_path):
+    source = save(tmp_path / "m.onnx", f"g (float[k] x) => (float[k] y, int64[1] n) {{ y = Relu(x) {SIZE} }}", opset=18)
+    SessionFactory(["cpu"], session={"optimized_model_filepath": tmp_path / "m.ort"}).create(source)
+    assert brief(validate(write(ON_CUDA), model=tmp_path / "m.ort", dry_run=True)) == ["info runs-on-cpu model"]
+
+
+def test_an_operator_with_no_kernel_anywhere_is_an_error(write, tmp_path):
+    model = save(tmp_path / "m.onnx", "g (float[2] x) => (float[2] y) { r = Relu(x) y = Add(r, r) }", opset=6)
+    assert "error invalid-model model" in brief(dry_run(write(ON_CUDA), model=model))
+
+
+def test_what_goes_with_a_file_that_is_left_out_goes_too(write):
+    text = (
+        'session.optimized_model_filepath = "m.ort"\nsession.entries.optimization.minimal_build_optimizations = "save"'
+    )
+    assert dry_run(write(ON_CUDA + text), model=DEMO) == []
+
+
+@since("1.21")
+def test_absent_memory_statistics_are_no_fault_of_the_model(write):
+    key = "session.entries.session.resource_cuda_partitioning_settings"
+    assert brief(dry_run(write(ON_CUDA + f'{key} = "1000000,absent.csv"'), model=DEMO)) == [
+        f"warning missing-file {key}"
+    ]
+
+
+def test_an_error_that_is_ignored_does_not_stop_the_dry_run(write):
+    path = write(ON_CUDA + 'require = ["tensorrt"]\ncuda.unchecked.no_such_key = "1"')
+    result = epconfig("validate", path, "--dry-run", "--ignore", "require-not-listed")
+    assert (result.exit_code, "refused-by-runtime" in result.stdout) == (1, True)

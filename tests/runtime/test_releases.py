@@ -4,10 +4,12 @@ import mmap
 import re
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 
-from epconfig import ModelError, SessionFactory
+from epconfig import ModelError, SessionFactory, create_session, validate
+from epconfig.checks.formats import ALLOWS_UNRELEASED_OPSETS, CONFINES_EXTERNAL_DATA
 from epconfig.checks.releases import check_releases
 from epconfig.config.schema import PROVIDERS, SessionConfig
 from epconfig.config.setup import Setup
@@ -45,6 +47,36 @@ def test_the_newest_opset(domain):
     assert SessionFactory(["cpu"]).create(relu(8, domain, newest)).get_providers() == [CPU]
     with pytest.raises(ModelError, match=f"has {domain} opset {newest + 1}"):
         SessionFactory(["cpu"]).create(relu(8, domain, newest + 1))
+
+
+def loads_as_foreseen(path):
+    is_foreseen = not validate(path, onnxruntime=str(RELEASE))
+    if is_foreseen:
+        create_session(path)
+    else:
+        with pytest.raises(ModelError):
+            create_session(path)
+    return is_foreseen
+
+
+@pytest.mark.parametrize("domain", NEWEST_OPSETS)
+def test_an_opset_in_development_can_be_allowed_except_onnxs_own(write, domain):
+    write(relu(8, domain, NEWEST_OPSETS[domain].at(RELEASE) + 1), "m.onnx")
+    path = write('providers = ["cpu"]\nmodel = "m.onnx"\nsession.entries.session.allow_released_opsets_only = false')
+    assert loads_as_foreseen(path) == (domain != "ai.onnx" and RELEASE >= ALLOWS_UNRELEASED_OPSETS)
+
+
+@pytest.mark.parametrize(
+    ("location", "is_inside"), [("../w.bin", False), ("{}/in/w.bin", False), ("../in/w.bin", True)]
+)
+def test_external_data_outside_the_models_folder(write, tmp_path, location, is_inside):
+    model = onnx.load(matmul(tmp_path / "in/m.onnx", data_file="w.bin"), load_external_data=False)
+    write((tmp_path / "in/w.bin").read_bytes(), "w.bin")
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = location.format(tmp_path)
+    write(model.SerializeToString(), "in/m.onnx")
+    path = write('providers = ["cpu"]\nmodel = "in/m.onnx"')
+    assert loads_as_foreseen(path) == (is_inside or RELEASE < CONFINES_EXTERNAL_DATA)
 
 
 def test_the_longest_entry():

@@ -21,12 +21,13 @@ def since(version):
     return pytest.mark.skipif(Release.of(version) > RELEASE, reason=f"needs onnxruntime {version}")
 
 
-def parse(graph):
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]>\n{graph}')
+def parse(graph, opset=17):
+    functions = ', "local" : 1' * ('domain: "local"' in graph)
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}{functions}]>\n{graph}')
 
 
-def save(path, graph):
-    onnx.save(parse(graph), path)
+def save(path, graph, opset=17):
+    onnx.save(parse(graph, opset), path)
     return path
 
 

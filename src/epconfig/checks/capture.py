@@ -43,7 +43,7 @@ def suits_the_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     is_folded = setup.session.graph_optimization_level != "disabled"
     control = [node for node in graph.nodes if node.has_subgraph]
     certain = {node.op_type for node in control if not node.is_nested and (node.branches_on_data or not is_folded)}
-    doubtful = {node.op_type for node in control if node.branches_on_data or (dynamic and node.basis)}
+    doubtful = {node.op_type for node in control if node.may_branch(has_dynamic_inputs=bool(dynamic))}
     hint = "turn it off, or export the model without control flow"
     if certain:
         predicate = f"cannot record a model with control flow, and this one has {all_of(sorted(certain))} nodes"
@@ -51,6 +51,10 @@ def suits_the_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     elif doubtful:
         predicate = f"makes creation fail unless the optimizer removes the model's {all_of(sorted(doubtful))} nodes"
         yield warning(Code.GRAPH_CAPTURE, key, predicate, hint)
+    tensorrt = setup.listed(TensorRTProviderOptions) if key == TENSORRT_CAPTURE else None
+    if tensorrt and (excluded := graph.op_types.intersection((tensorrt.trt_op_types_to_exclude or "").split(","))):
+        predicate = f"needs every node on TensorRT, but trt_op_types_to_exclude keeps {all_of(sorted(excluded))} off it"
+        yield warning(Code.GRAPH_CAPTURE, key, predicate, "remove one of the two")
     pinned = {name for _, name, ranges in profiles_of(setup) if all(len(set(sizes)) == 1 for sizes in ranges)}
     if varying := [name for name in dynamic if name not in pinned]:
         predicate = f"replays the shapes that it recorded, so results are wrong for another size of {all_of(varying)}"

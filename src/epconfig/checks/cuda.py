@@ -9,16 +9,10 @@ from epconfig.model.inspection import Inspection
 from epconfig.options.cuda import ATTENTION_KERNELS, CUDNN_OPERATORS, CUDAProviderOptions
 from epconfig.options.names import all_of
 
-# The arena's first block alone is this large.
-_SMALLEST_USEFUL_LIMIT = 2**20
 
-
-def values_are_plausible(setup: Setup) -> Iterator[Finding]:
+def attention_kernels(setup: Setup) -> Iterator[Finding]:
     if not (cuda := setup.table(CUDAProviderOptions)):
         return
-    if (limit := cuda.gpu_mem_limit) is not None and limit < _SMALLEST_USEFUL_LIMIT:
-        hint = f'add a unit, as in "{limit}{"GiB" if limit < 256 else "MiB"}"' if limit else "remove it for no limit"
-        yield warning(Code.SUSPICIOUS_VALUE, "cuda.gpu_mem_limit", f"is {limit} bytes, too few for a model", hint)
     if unknown := max(cuda.sdpa_kernel or 0, 0) & ~ATTENTION_KERNELS:
         predicate = f"includes {unknown}, which stands for no attention kernel and is ignored"
         yield warning(Code.SUSPICIOUS_VALUE, "cuda.sdpa_kernel", predicate, "`epconfig explain sdpa_kernel` lists them")

@@ -36,9 +36,9 @@ def names_exist(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
 def sizes_agree(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     for denotation, size in setup.session.free_dimension_denotations.items():
         for dimension in inspection.graph.dimensions if inspection.graph else ():
-            other = dimension.size or setup.session.free_dimensions.get(dimension.name)
+            other = setup.session.free_dimensions.get(dimension.name) if dimension.size is None else dimension.size
             if dimension.denotation.lower() == denotation.lower() and other not in (None, size):
-                source = "the model" if dimension.size else f"{_BY_NAME}.{dimension.name}"
+                source = f"{_BY_NAME}.{dimension.name}" if dimension.size is None else "the model"
                 predicate = f"is {size}, but {source} fixes that dimension at {other}, so creation fails"
                 yield error(Code.MODEL_MISMATCH, f"{_BY_DENOTATION}.{denotation}", predicate, "remove it")
 
@@ -47,12 +47,12 @@ def size_of(dimension: "Dimension", setup: Setup) -> int | None:
     """The size that the model or a setting fixes."""
     denotations = setup.session.free_dimension_denotations.items()
     denoted = next((size for name, size in denotations if name.lower() == dimension.denotation.lower()), None)
-    return dimension.size or setup.session.free_dimensions.get(dimension.name) or denoted
+    return setup.session.free_dimensions.get(dimension.name, denoted) if dimension.size is None else dimension.size
 
 
 def dynamic_inputs(graph: "Graph", setup: Setup) -> list[str]:
     return [
         name
         for name, tensor in graph.inputs.items()
-        if tensor.feeds_kernels and not all(size_of(dimension, setup) for dimension in tensor.dimensions or ())
+        if tensor.feeds_kernels and any(size_of(dimension, setup) is None for dimension in tensor.dimensions or ())
     ]

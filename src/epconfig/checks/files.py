@@ -26,6 +26,14 @@ def absent_inputs(setup: Setup, model_path: str | None, severity: Severity) -> I
             yield replace(found, severity=severity)
 
 
+def blocked_folders(setup: Setup, model_path: str | None) -> Iterator[Finding]:
+    for place in setup.places(model_path):
+        if place.role in (Role.WRITES, Role.FILLS_FOLDER, Role.NAME_PREFIX):
+            folder = Path(place.folder)
+            for file in (path for path in (folder, *folder.parents) if os.path.isfile(path)):
+                yield error(Code.UNWRITABLE_PATH, place.key, f"needs a folder at {file}, but that is a file")
+
+
 def written_files(setup: Setup, model_path: str | None, inspection: Inspection | None) -> list[Place]:
     places = [place for place in setup.places(model_path) if place.role is Role.WRITES]
     if (name := own_data_file(setup)) and inspection and inspection.data_files:

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, warning
-from epconfig.options.declaration import Caution, Needs, UnlessOff
+from epconfig.options.declaration import Caution, MemoryLimit, Needs, UnlessOff
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import shown
 from epconfig.options.names import either
+
+# The first block of CUDA's arena alone is this large.
+_SMALLEST_USEFUL_LIMIT = 2**20
 
 
 def needs_are_met(setup: Setup) -> Iterator[Finding]:
@@ -30,6 +33,14 @@ def cautions(setup: Setup) -> Iterator[Finding]:
         caution = setting.option.mark(Caution)
         if caution and setting.checked and setting.value == caution.value:
             yield warning(caution.code, setting.key, f"= {shown(setting.value)} {caution.predicate}", caution.hint)
+
+
+def memory_limits(setup: Setup) -> Iterator[Finding]:
+    for setting in setup.settings(unlisted=True):
+        limit, size = setting.option.mark(MemoryLimit), setting.value
+        if limit and setting.checked and size < _SMALLEST_USEFUL_LIMIT and (size or not limit.zero_lifts_it):
+            hint = f'add a unit, as in "{size}{"GiB" if size < 256 else "MiB"}"' if size else "remove it for no limit"
+            yield warning(Code.SUSPICIOUS_VALUE, setting.key, f"is {size} bytes, too few for a model", hint)
 
 
 def open_families(setup: Setup) -> Iterator[Finding]:

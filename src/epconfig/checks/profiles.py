@@ -54,7 +54,7 @@ def fit_the_inputs(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
             yield error(Code.MODEL_MISMATCH, key, predicate, "write every dimension, the fixed ones too")
             continue
         for axis, (dimension, sizes) in enumerate(zip(tensor.dimensions, ranges, strict=True)):
-            if size := size_of(dimension, setup):
+            if (size := size_of(dimension, setup)) is not None:
                 if set(sizes) != {size}:
                     predicate = f"is ignored for dimension {axis} of {name}, which is fixed at {size}"
                     yield warning(Code.MODEL_MISMATCH, key, predicate, f"write {size} there in min, opt and max")

@@ -1,8 +1,7 @@
-"""Settings and model formats that a release of onnxruntime does not have."""
+"""Settings that a release of onnxruntime does not have."""
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
@@ -10,11 +9,8 @@ from epconfig.errors import Finding, error, warning
 from epconfig.options.declaration import IgnoredFrom, RelativeOnlyBefore, Since
 from epconfig.options.entries import LONGEST_KEY, LONGEST_VALUE
 from epconfig.options.kinds import shown
-from epconfig.options.releases import NEWEST, NEWEST_IR, NEWEST_OPSETS, Release
+from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
-
-if TYPE_CHECKING:
-    from epconfig.model.graph import Graph
 
 _ALWAYS_FIXES_DIMENSIONS = Release(1, 23)
 
@@ -43,17 +39,6 @@ def check_releases(setup: Setup, releases: Sequence[Release], *, unlisted: bool 
         if ignored and newest >= Release.of(ignored.version):
             predicate = f"does nothing from onnxruntime {ignored.version} on"
             yield warning(Code.IGNORED_OPTION, setting.key, predicate, "remove it")
-
-
-def check_model_format(graph: "Graph", oldest: Release) -> Iterator[Finding]:
-    formats = [("IR version", graph.ir_version, NEWEST_IR)]
-    formats += [(f"{name} opset", graph.opsets.get(name, 0), ceiling) for name, ceiling in NEWEST_OPSETS.items()]
-    for name, version, ceiling in formats:
-        if version > (most := ceiling.at(oldest)):
-            first = ceiling.first_with(version)
-            later = f", or use onnxruntime {first} or later" if first else f"; no release up to {NEWEST} has {version}"
-            predicate = f"has {name} {version}, which onnxruntime {oldest} cannot load"
-            yield error(Code.UNSUPPORTED_RELEASE, "model", predicate, f"export it with {name} {most} or lower{later}")
 
 
 def _entry_lengths(setup: Setup, oldest: Release) -> Iterator[Finding]:

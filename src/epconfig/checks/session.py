@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from epconfig.codes import Code
+from epconfig.config.additions import saves_onnx
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
 from epconfig.options.entries import (
@@ -11,6 +12,8 @@ from epconfig.options.entries import (
     DISABLED_OPTIMIZERS,
     LAYERS_BY_ANNOTATION,
     LAYERS_BY_NAME,
+    MINIMAL_BUILD,
+    SAVE_FORMAT,
 )
 from epconfig.options.names import all_of, counted, suggest
 from epconfig.options.optimizers import OPTIMIZERS
@@ -53,6 +56,15 @@ def one_layer_assignment(setup: Setup) -> Iterator[Finding]:
     if {LAYERS_BY_NAME, LAYERS_BY_ANNOTATION} <= setup.session.entries.keys():
         predicate = f"makes creation fail together with {LAYERS_BY_ANNOTATION}"
         yield error(Code.CONFLICTING_OPTIONS, setup.entry_key(LAYERS_BY_NAME), predicate, "keep one of the two")
+
+
+def minimal_build(setup: Setup) -> Iterator[Finding]:
+    is_known = setup.knows("session.optimized_model_filepath", setup.entry_key(SAVE_FORMAT))
+    saves_ort = setup.session.optimized_model_filepath and not saves_onnx(setup)
+    if setup.session.entries.get(MINIMAL_BUILD) == "save" and is_known and not saves_ort:
+        predicate = '= "save" makes creation fail unless a .ort model is saved'
+        hint = "set optimized_model_filepath to a .ort file, or remove this"
+        yield error(Code.CONFLICTING_OPTIONS, setup.entry_key(MINIMAL_BUILD), predicate, hint)
 
 
 def fits_the_processors(setup: Setup, usable: Collection[int]) -> Iterator[Finding]:

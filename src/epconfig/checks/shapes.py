@@ -47,6 +47,8 @@ def _compare(keys: Sequence[str], bounds: Sequence[dict[str, list[list[int]]]]) 
             predicate = f"has {min(counts)} shapes for {name} where another bound has {max(counts)}"
             yield error(Code.INVALID_PROFILE, keys[counts.index(min(counts))], f"{predicate}, so none is used")
             continue
+        if len(set(map(len, shapes[0]))) > 1:
+            yield error(Code.INVALID_PROFILE, keys[0], f"gives {name} shapes with different numbers of dimensions")
         for profile in zip(*shapes, strict=True):
             if problem := _disorder(*profile):
                 yield error(Code.INVALID_PROFILE, keys[0], f"and its other bounds give {name} {problem}")

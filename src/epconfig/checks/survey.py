@@ -1,7 +1,7 @@
 """Validating several files and folders together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -22,7 +22,13 @@ class Survey:
     passed_over: int = 0
 
 
-def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry_run: DryRun | None = None) -> Survey:
+def survey(
+    paths: Sequence[str],
+    model: str | None,
+    onnxruntime: str | None,
+    ignored: Collection[str] = (),
+    dry_run: DryRun | None = None,
+) -> Survey:
     try:
         releases = None if onnxruntime is None else ReleaseRange().parse(onnxruntime)
     except ConfigError as refused:
@@ -43,7 +49,7 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry
                 result.findings += refused.findings
                 result.checked += 1
     bases = {real(source.name) for stack in stacks.values() for source in stack.files[:-1]}
-    validator = Validator(model, releases, dry_run)
+    validator = Validator(model, releases, dry_run, ignored)
     for real_path, stack in stacks.items():
         result.findings += validator.check(stack, is_base=real_path in bases)
     result.checked += len(stacks)
@@ -51,7 +57,7 @@ def survey(paths: Sequence[str], model: str | None, onnxruntime: str | None, dry
     if not result.checked:
         nothing = error(Code.NOTHING_TO_CHECK, "", "no config was found", "a config has a `providers` key")
         result.findings.append(replace(nothing, file=", ".join(paths) or None))
-    result.findings = list(map(_with_hint, dict.fromkeys(result.findings)))
+    result.findings = [_with_hint(found) for found in dict.fromkeys(result.findings) if found.code not in ignored]
     return result
 
 

@@ -22,7 +22,7 @@ def caches(setup: Setup) -> Iterator[Finding]:
     key, folder = "tensorrt.trt_engine_cache_path", tensorrt.trt_engine_cache_path
     if tensorrt.trt_dump_ep_context_model:
         path = PureWindowsPath(folder or "")  # It understands both kinds of slash.
-        if path.anchor or ".." in path.parts:
+        if (path.anchor or ".." in path.parts) and not tensorrt.trt_ep_context_embed_mode:
             predicate = "must lie inside the context model's folder, or that model is refused when it is loaded"
             yield error(Code.CONFLICTING_OPTIONS, key, predicate, "use a relative path with no '..'")
         if tensorrt.trt_engine_cache_enable is False and not tensorrt.trt_ep_context_embed_mode:
@@ -88,7 +88,7 @@ def int8_has_scales(setup: Setup, inspection: Inspection | None) -> Iterator[Fin
     has_table = table in tensorrt.options
     if graph is None:
         if not has_table:
-            hint = "pass --model to have that checked"
+            hint = "pass --model, with an ONNX file, to have that checked"
             yield info(Code.INT8_CALIBRATION, _INT8, "has no calibration table, so the model needs Q/DQ nodes", hint)
     elif graph.op_types & {"QuantizeLinear", "DequantizeLinear"}:
         if has_table:

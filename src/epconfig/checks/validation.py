@@ -1,13 +1,14 @@
 """All the rules, applied to config files with no onnxruntime."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from epconfig.checks import check_setup
-from epconfig.checks.files import absent_inputs, overwrites
+from epconfig.checks.files import absent_inputs, blocked_folders, overwrites
+from epconfig.checks.formats import check_format
 from epconfig.checks.model import check_model, forecast, inspect
-from epconfig.checks.releases import check_model_format, check_releases
+from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
 from epconfig.config.resolve import Resolved, resolve
 from epconfig.config.setup import Setup
@@ -19,7 +20,13 @@ from epconfig.options.releases import releases_in
 
 DryRun = Callable[[Setup, Inspection | None], Iterable[Finding]]
 
-_MENDED_BY_EXTENDING = (Code.MISSING_KEY, Code.IGNORED_OPTION, Code.REQUIRE_NOT_LISTED)
+_MENDED_BY_A_LATER_LAYER = (
+    Code.MISSING_KEY,
+    Code.IGNORED_OPTION,
+    Code.REQUIRE_NOT_LISTED,
+    Code.INVALID_PROFILE,
+    Code.CONFLICTING_OPTIONS,
+)
 
 
 def check_layers(stack: Stack, layers: Sequence[Layer], onnxruntime: str | None = None) -> Resolved:
@@ -45,22 +52,25 @@ class Validator:
     model: str | None = None
     onnxruntime: str | None = None
     dry_run: DryRun | None = None
+    ignored: Collection[str] = ()
+    """Codes whose errors do not keep a dry run from being made."""
     _inspections: dict[tuple[str, str | None], Inspection] = field(default_factory=dict)
 
     def check(self, stack: Stack, *, is_base: bool) -> list[Finding]:
         """The base, then what each environment adds. `is_base` is for a file that another one completes."""
         base = self._check_layers(stack, None)
         in_envs = [(env, found) for env in stack.env_names for found in self._check_layers(stack, env)]
-        seen = set(base)
+        seen, remaining = set(base), {found for _, found in in_envs}
         if stack.envs and not any(_lacks_providers(found) for _, found in in_envs):
             message = "providers is set only in environments, so one must always be chosen"
             base = [
                 replace(found, severity="info", message=message, hint=None) if _lacks_providers(found) else found
                 for found in base
+                if _lacks_providers(found) or found in remaining or Code(found.code) not in _MENDED_BY_A_LATER_LAYER
             ]
         findings = base + [replace(found, env=env) for env, found in in_envs if found not in seen]
         # A base with providers of its own can be deployed, so only what it leaves to be filled in is excused.
-        excused = _MENDED_BY_EXTENDING if any(map(_lacks_providers, base)) else (Code.MISSING_KEY,)
+        excused = _MENDED_BY_A_LATER_LAYER if any(map(_lacks_providers, base)) else (Code.MISSING_KEY,)
         return [found for found in findings if not (is_base and Code(found.code) in excused)]
 
     def _check_layers(self, stack: Stack, env: str | None) -> list[Finding]:
@@ -69,15 +79,15 @@ class Validator:
         path = os.path.abspath(self.model) if self.model else setup.model
         inspection, unusable = self._inspect(setup, path)
         findings = [*resolved.findings, *absent_inputs(setup, path, "warning"), *unusable]
-        findings += overwrites(setup, path, inspection)
+        findings += [*overwrites(setup, path, inspection), *blocked_folders(setup, path)]
         if inspection:
             findings += check_model(setup, inspection)
-        if inspection and inspection.graph and setup.knows("onnxruntime"):
-            findings += check_model_format(inspection.graph, min(releases_in(setup.onnxruntime)))
+        if inspection and setup.knows("onnxruntime"):
+            findings += check_format(setup, inspection, releases_in(setup.onnxruntime))
         if stack.complete:
             findings += forecast(setup, inspection)
         if self.dry_run and not any(map(_lacks_providers, findings)):
-            if any(found.severity == "error" for found in findings):
+            if any(found.severity == "error" and found.code not in self.ignored for found in findings):
                 findings.append(info(Code.NOT_CHECKED, "", "no dry run was made", "mend the errors first"))
             else:
                 findings += self.dry_run(setup, None if unusable else inspection)

@@ -42,10 +42,10 @@ def validate(
 ) -> None:
     """Check config files or folders, with no GPU and no onnxruntime."""
     try:
-        result = check_paths(paths, model, onnxruntime, timeout if dry_run else None)
+        result = check_paths(paths, model, onnxruntime, timeout if dry_run else None, ignore)
     except ConfigError as refused:
         raise click.BadParameter(refused.findings[0].message, param_hint="--onnxruntime") from None
-    findings = [found for found in result.findings if found.code not in ignore]
+    findings = result.findings
     counts = Counter(found.severity for found in findings)
     if output_format == "json":
         print_json({"findings": list(map(asdict, findings))})

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from epconfig.codes import Code
 from epconfig.config.catalogue import catalogue
-from epconfig.config.files import SUFFIXES, read_text
+from epconfig.config.files import SUFFIXES
 from epconfig.config.schema import PROVIDERS
 from epconfig.config.source import Source
 from epconfig.errors import ConfigError
@@ -36,9 +36,8 @@ def is_ours(path: str, read: Callable[[str], Source]) -> bool:
     try:
         source = read(path)
     except ConfigError as refused:
-        if refused.findings[0].code != Code.UNSUPPORTED_YAML.value:
-            return True
-        return any(map(_resembles_providers, re.findall(r"(?m)^[\"']?([\w-]+)", read_text(path))))
+        may_be_valid = Code(refused.findings[0].code) in (Code.UNSUPPORTED_YAML, Code.LIMIT_EXCEEDED)
+        return not may_be_valid or any(key == "extends" or _resembles_providers(key) for key in _leading_words(path))
     keys = {fold(key): value for key, value in source.data.items()}
     envs = keys["env"].values() if isinstance(keys.get("env"), dict) else ()
     session = keys["session"] if isinstance(keys.get("session"), dict) else ()
@@ -49,6 +48,12 @@ def is_ours(path: str, read: Callable[[str], Source]) -> bool:
         or any(option_name(SessionSettings, key) for key in session)
         or (str(keys.get("model")).lower().endswith((".onnx", ".ort")) and keys.keys() <= catalogue().keys())
     )
+
+
+def _leading_words(path: str) -> Iterator[str]:
+    """The top-level keys, roughly, of a file that we cannot parse."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        yield from (word[1] for line in file if (word := re.match(r"[\"']?([\w-]+)", line)))
 
 
 def _lists_providers(table: dict[str, object]) -> bool:

@@ -7,7 +7,8 @@ from typing import Literal
 
 from epconfig.codes import Code
 from epconfig.config.catalogue import catalogue
-from epconfig.config.schema import SessionConfig
+from epconfig.config.schema import PROVIDERS, SessionConfig
+from epconfig.errors import ConfigError
 from epconfig.options.declaration import (
     Caution,
     IgnoredFrom,
@@ -21,7 +22,7 @@ from epconfig.options.declaration import (
 from epconfig.options.entries import entry_option
 from epconfig.options.kinds import shown
 from epconfig.options.names import either, fold, suggest
-from epconfig.options.table import option_name
+from epconfig.options.table import build, option_name
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def explanations(name: str) -> list[Explanation]:
     keys = [key] if key in known else [other for other, option in known.items() if option.name == key]
     if not keys and (option := entry_option(key.removeprefix("session.entries."))):
         return [_explain(f"session.entries.{option.name}", option)]
-    return [_explain(key, known[key]) for key in keys]
+    return [_explain(key, known[key]) for key in keys] or list(_unsettable(key))
 
 
 def nearest_name(name: str) -> str | None:
@@ -82,6 +83,18 @@ def _declared_form(name: str) -> str:
     if key not in catalogue():  # What follows a table with keys of the user's own.
         key = re.sub(r"^(shapes|env|session\.free_dimension\w+|\w+\.unchecked)\..*", r"\1", key)
     return key
+
+
+def _unsettable(key: str) -> Iterator[Explanation]:
+    """A key that onnxruntime has, and that a config may not set."""
+    table, _, name = key.rpartition(".")
+    for provider in PROVIDERS.keys() & {table} if table else PROVIDERS:
+        try:
+            build(PROVIDERS[provider], {name: "1"})
+        except ConfigError as refused:
+            for found in refused.findings:
+                if found.code == Code.UNSETTABLE_OPTION.value:
+                    yield Explanation(f"{provider}.{name}", "option", f"{found.message}.", fix=found.hint)
 
 
 def _explain(key: str, option: Option) -> Explanation:

@@ -1,13 +1,13 @@
 """A flat view of the values that are set, each beside its declaration."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from epconfig.config.source import KeyPath
 from epconfig.options.declaration import Needs, Option, RelativeTo
-from epconfig.options.entries import entry_option
+from epconfig.options.entries import CUDA_BUDGET, entry_option
 from epconfig.options.kinds import Items, Role
 from epconfig.options.session import SessionSettings
 from epconfig.options.table import Table, given, options_of
@@ -85,7 +85,7 @@ class Place:
         return self.path if self.role in (Role.FILLS_FOLDER, Role.READS_FOLDER) else os.path.dirname(self.path)
 
 
-def places_in(settings: Iterable[Setting], model_path: str | None) -> list[Place]:
+def places_in(settings: Sequence[Setting], model_path: str | None) -> list[Place]:
     """Every path that the settings make onnxruntime read or write, the model aside."""
     used = {
         setting.option.name: (setting, location.role)
@@ -110,4 +110,8 @@ def places_in(settings: Iterable[Setting], model_path: str | None) -> list[Place
                 role = Role.WRITES if os.path.splitext(path)[1] else Role.FILLS_FOLDER
             yield Place(setting.key, role, os.path.join(folder_of(setting.relative_to), path))
 
-    return [place for setting, role in used.values() for place in places(setting, role)]
+    named = [place for setting, role in used.values() for place in places(setting, role)]
+    for setting in settings:
+        if setting.option.name == CUDA_BUDGET and (statistics := str(setting.value).partition(",")[2]):
+            named.append(Place(setting.key, Role.READS, os.path.join(folder_of(["model"]), statistics)))
+    return named

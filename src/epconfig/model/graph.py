@@ -53,7 +53,8 @@ def read_graph(model: ModelData) -> Graph:
     try:
         proto = ModelProto.FromString(Path(model.path).read_bytes() if model.path else model.content or b"")
         stored = list(_stored_outside(proto))
-    except (DecodeError, ValueError) as failure:
+        nodes = nodes_of(proto.graph, proto.functions)
+    except (DecodeError, ValueError, RecursionError) as failure:  # The last is from a function that calls itself.
         raise damaged(model) from failure
     if not proto.HasField("graph") or not proto.opset_import:
         raise damaged(model)
@@ -69,7 +70,7 @@ def read_graph(model: ModelData) -> Graph:
             if value.name not in weights
         },
         inner_tensors=frozenset(name for node in graph.node for name in node.output),
-        nodes=nodes_of(graph, (function.node for function in proto.functions)),
+        nodes=nodes,
         external_data={file: end for file, end, _ in sorted(stored)},
         smallest_external=min((length for _, _, length in stored), default=None),
     )
@@ -77,7 +78,11 @@ def read_graph(model: ModelData) -> Graph:
 
 def _input(tensor: TypeProto.Tensor, *, is_read: bool) -> Input:
     dimensions = tuple(
-        Dimension(dim.dim_value if dim.dim_value > 0 else None, str(dim.dim_param), str(dim.denotation))
+        Dimension(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None,
+            str(dim.dim_param),
+            str(dim.denotation),
+        )
         for dim in tensor.shape.dim
     )
     return Input(

@@ -1,6 +1,6 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Caution, Count, Flag, IgnoredFrom, Needs, Pointer, Since
+from epconfig.options.declaration import Bytes, Caution, Count, Flag, IgnoredFrom, MemoryLimit, Needs, Pointer, Since
 from epconfig.options.kinds import Choice, Size, Whole
 from epconfig.options.provider import GPUProviderOptions
 
@@ -27,7 +27,7 @@ class CUDAProviderOptions(GPUProviderOptions):
     provider: ClassVar[str] = "CUDAExecutionProvider"
     _noun: ClassVar[str] = "a CUDA option"
 
-    gpu_mem_limit: Bytes = None
+    gpu_mem_limit: Annotated[Bytes, MemoryLimit()] = None
     """Most memory that this provider's arena may hold. The CUDA context and other sessions come on top."""
 
     arena_extend_strategy: Annotated[str | None, _ARENA_STRATEGY] = None

@@ -57,6 +57,13 @@ class Caution:
     code: Code = Code.SUSPICIOUS_VALUE
 
 
+@dataclass(frozen=True)
+class MemoryLimit:
+    """A size in bytes, where people tend to write megabytes or gigabytes."""
+
+    zero_lifts_it: bool = False
+
+
 class RelativeTo:
     """onnxruntime itself starts this path at the folder of the first of these options that is set.
 

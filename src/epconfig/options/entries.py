@@ -38,6 +38,8 @@ DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 LAYERS_BY_ANNOTATION = "session.layer_assignment_settings"
 LAYERS_BY_NAME = "session.name_based_layer_assignment"
 WRITE_CONTEXT_MODEL = "ep.context_enable"
+MINIMAL_BUILD = "optimization.minimal_build_optimizations"
+RELEASED_OPSETS_ONLY = "session.allow_released_opsets_only"
 MAX_SHAPES = "session.max_shape_override"
 CUDA_BUDGET = "session.resource_cuda_partitioning_settings"
 TIED_TO_THE_MODEL = (LOAD_FORMAT, EXTERNAL_DATA_FOLDER, MAX_SHAPES, CUDA_BUDGET, LAYERS_BY_ANNOTATION, LAYERS_BY_NAME)
@@ -140,7 +142,7 @@ _LOADING = [
           Needs("session.use_ort_model_bytes_directly", "session.use_memory_mapped_ort_model")),
     _flag("session.enable_saved_runtime_optimizations", "Apply the rewrites stored in a .ort file you trust.", "1.30"),
     _flag("session.strict_shape_type_inference", "Refuse a model whose declared shapes or types do not add up."),
-    _flag("session.allow_released_opsets_only", "Refuse an opset that is still in development. On by default."),
+    _flag(RELEASED_OPSETS_ONLY, "Refuse an opset that is still in development. On by default."),
     _entry("session.function_expansion_node_limit", Whole(1, 2**63 - 1),
            "Most nodes that inlining the model's functions may make.", "1.31"),
     _entry("session.function_expansion_byte_limit", Size(1), "Most bytes that this inlining may make.", "1.31"),
@@ -175,7 +177,7 @@ _OPTIMIZATION = [
     _flag("optimization.enable_cast_chain_elimination", "Shorten chains of casts. Results can change.", "1.23"),
     _entry("optimization.constant_folding_max_output_size_in_bytes", Size(),
            "Do not precompute a node whose output is larger. 1 GiB by default; 0 is no limit.", "1.27"),
-    _entry("optimization.minimal_build_optimizations", Choice(("save", "apply", "")),
+    _entry(MINIMAL_BUILD, Choice(("save", "apply", "")),
            "Save, or apply only, the optimizations that a minimal build has."),
     _entry("optimization.memory_optimizer_config", Location(Role.READS), "Training builds: what to recompute."),
     _entry("optimization.enable_memory_probe_recompute_config", Pattern(r"[0-9]+:[0-9]+", "like 1:0"),

@@ -6,6 +6,7 @@ from epconfig.options.declaration import (
     Caution,
     Count,
     Flag,
+    MemoryLimit,
     Needs,
     Pointer,
     RelativeOnlyBefore,
@@ -74,7 +75,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_sparsity_enable: Flag = None
     """Use sparse kernels for weights that were pruned to a pattern that they support."""
 
-    trt_max_workspace_size: Bytes = None
+    trt_max_workspace_size: Annotated[Bytes, MemoryLimit(zero_lifts_it=True)] = None
     """Most scratch memory that a layer may use; kernels that need more are ruled out. 0, the default, is no cap."""
 
     trt_builder_optimization_level: Annotated[int | None, Whole(0, 5)] = None

@@ -4,15 +4,15 @@ import re
 from dataclasses import replace
 
 from epconfig.checks.capture import capture_switches
+from epconfig.checks.formats import check_format
 from epconfig.checks.model import forecast
-from epconfig.checks.releases import check_model_format
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.entries import DISABLE_CPU_FALLBACK, LOAD_FORMAT, is_taken_for_ort
+from epconfig.options.entries import DISABLE_CPU_FALLBACK
 from epconfig.options.session import native_entries
 from epconfig.runtime.installed import RELEASE, VERSION
 
@@ -53,15 +53,16 @@ def explain(failure: Exception, setup: Setup, inspection: Inspection) -> Epconfi
             inspection.check_whole()
         except ModelError as cause:
             return cause
-        for found in check_model_format(inspection.graph, RELEASE) if inspection.graph else ():
-            return ModelError(f"{inspection.model}{found.message.removeprefix('model')}: {found.hint}")
+        for found in check_format(setup, inspection, [RELEASE]):
+            if found.severity == "error":
+                return ModelError(f"{inspection.model}{found.message.removeprefix('model')}: {found.hint}")
         if foreseen := [found for found in forecast(setup, inspection) if found.severity == "error"]:
             cause_here = f"; onnxruntime {VERSION} said: {cause_of(failure)}"
             return _Unsuited(setup.provenance.locate(replace(f, message=f.message + cause_here)) for f in foreseen)
         if unsuited := _unsuited_setting(failure, setup):
             return _Unsuited([setup.provenance.locate(unsuited)])
         if re.search("Protobuf parsing failed|ORT model verification failed", str(failure), re.IGNORECASE):
-            return _wrong_format(setup, inspection) or damaged(inspection.model)
+            return damaged(inspection.model)
         return ModelError(f"onnxruntime {VERSION} cannot load {inspection.model}: {cause_of(failure)}")
     return setup.provenance.failure(refused(key or "", failure))
 
@@ -77,19 +78,6 @@ def _unsuited_setting(failure: Exception, setup: Setup) -> Finding | None:
     if "is smaller than requested bytes" in cause and cuda and "gpu_mem_limit" in cuda.options:
         return replace(refused(setup.option_key(cuda, "gpu_mem_limit"), failure), hint="raise it: the weights must fit")
     return None
-
-
-def _wrong_format(setup: Setup, inspection: Inspection) -> ModelError | None:
-    """A sound model that onnxruntime took for the other format."""
-    model, is_ort = inspection.model, inspection.graph is None
-    chosen = native_entries(setup.session).get(LOAD_FORMAT)
-    # Bytes have no name to mislead onnxruntime, which then goes by their content.
-    if not (chosen or model.path) or is_taken_for_ort(chosen, model.path or "") == is_ort:
-        return None
-    if chosen:
-        return ModelError(f"{model} is not in the {chosen} format, which {LOAD_FORMAT} asks for: remove that entry")
-    suffix = ".ort" if is_ort else ".onnx"
-    return ModelError(f"{model} has the wrong extension for its format: rename it to end in {suffix}")
 
 
 def _key_named_in(message: str, setup: Setup) -> str | None:

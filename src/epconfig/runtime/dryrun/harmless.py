@@ -11,7 +11,7 @@ from epconfig.config.provenance import Provenance
 from epconfig.config.settings import Setting
 from epconfig.config.setup import Setup
 from epconfig.options.declaration import Needs
-from epconfig.options.entries import ENTRIES
+from epconfig.options.entries import ENTRIES, MINIMAL_BUILD
 from epconfig.options.kinds import Address, Role
 from epconfig.options.provider import StringConfigProviderOptions, short_name
 from epconfig.options.table import AnyTable, build, given, options_of
@@ -30,6 +30,8 @@ def harmless(setup: Setup) -> Setup:
         for name, value in unknown.items()
         if name not in ENTRIES and _ABOUT_FILES.search(f"{name} {value}")
     }
+    if unknown.get(MINIMAL_BUILD) == "save":  # Nothing is saved here.
+        keys.add(setup.entry_key(MINIMAL_BUILD))
     kept = without(setup, keys)
     providers = tuple(map(_with_paths_hidden, kept.providers))
     return replace(kept, providers=providers, require=tuple(setup.names), unlisted=(), provenance=Provenance())

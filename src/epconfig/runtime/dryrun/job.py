@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from epconfig.checks.capture import CUDA_CAPTURE, TENSORRT_CAPTURE
+from epconfig.checks.files import absent_inputs
 from epconfig.checks.model import inspect
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
@@ -34,7 +35,8 @@ Failure = ConfigError | ModelError
 
 _NEED_EVERY_NODE = (TENSORRT_CAPTURE, CUDA_CAPTURE, f"session.entries.{DISABLE_CPU_FALLBACK}")
 _MEMORY_LIMIT = "cuda.gpu_mem_limit"
-_UNKNOWN_OPERATOR = re.compile("is not a registered function/op|Could not find an implementation|EPContext")
+_NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
+_UNKNOWN_OPERATOR = re.compile(f"is not a registered function/op|{_NO_KERNEL.pattern}|EPContext")
 
 
 def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries: bool) -> Iterator[object]:
@@ -48,6 +50,7 @@ def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries
     if not model:
         return
     inspection = inspect(setup, ModelData.from_file(model))
+    setup = without(setup, [found.key for found in absent_inputs(setup, model, "warning")])
     findings = []
     if failure := _failure_of(without(setup, [_MEMORY_LIMIT] * is_tensorrt_idle), inspection):
         if (lacks_libraries or is_tensorrt_idle) and _UNKNOWN_OPERATOR.search(str(failure)):
@@ -111,7 +114,9 @@ def _blame(failure: Failure, setup: Setup, inspection: Inspection) -> list[Findi
     cause = cause_of(_native(failure))
     on_cpu = without(replace(setup, providers=(CPUProviderOptions(),)), _NEED_EVERY_NODE)
     again = failure if setup.names == ["cpu"] else _failure_of(on_cpu, inspection)
-    if not again or cause_of(_native(again)) != cause or re.search("bad_alloc|Failed to allocate", cause):
+    causes = {cause, cause_of(_native(again)) if again else ""}
+    is_the_same = len(causes) == 1 or all(map(_NO_KERNEL.search, causes))
+    if not is_the_same or re.search("bad_alloc|Failed to allocate", cause):
         return []
     if isinstance(failure, ConfigError):
         return failure.findings
@@ -145,4 +150,4 @@ def _try_placement(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     if nodes is None:
         yield Stage.PLACEMENT.unfinished(str(failure or f"the log of onnxruntime {VERSION} does not give it"))
     elif nodes:
-        yield runs_on_cpu(nodes, after_tensorrt="tensorrt" in setup.names)
+        yield runs_on_cpu(nodes, after_tensorrt="tensorrt" in setup.names, is_ort_format=not inspection.graph)
