@@ -99,8 +99,8 @@ class Code(Enum):
     )
     UNSUPPORTED_RELEASE = (
         "unsupported-release",
-        "A target release lacks the key or value, or cannot load the model's opset or IR version. A warning where "
-        "that release would ignore the setting",
+        "A target release lacks the key or value, or cannot load the model: its opset, its IR version, or external "
+        "data outside its folder. A warning where that release would ignore the setting, or may not run the model",
         "do without it, or raise the config's onnxruntime to the release that has it",
     )
     IGNORED_OPTION = (
