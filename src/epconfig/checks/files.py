@@ -28,7 +28,7 @@ def absent_inputs(setup: Setup, model_path: str | None, severity: Severity) -> I
 
 def blocked_folders(setup: Setup, model_path: str | None) -> Iterator[Finding]:
     for place in setup.places(model_path):
-        if place.role in (Role.WRITES, Role.FILLS_FOLDER, Role.NAME_PREFIX):
+        if place.is_output:
             folder = Path(place.folder)
             for file in (path for path in (folder, *folder.parents) if os.path.isfile(path)):
                 yield error(Code.UNWRITABLE_PATH, place.key, f"needs a folder at {file}, but that is a file")

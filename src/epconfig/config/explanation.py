@@ -8,7 +8,6 @@ from typing import Literal
 from epconfig.codes import Code
 from epconfig.config.catalogue import catalogue
 from epconfig.config.schema import PROVIDERS, SessionConfig
-from epconfig.errors import ConfigError
 from epconfig.options.declaration import (
     Caution,
     IgnoredFrom,
@@ -22,7 +21,7 @@ from epconfig.options.declaration import (
 from epconfig.options.entries import entry_option
 from epconfig.options.kinds import shown
 from epconfig.options.names import either, fold, suggest
-from epconfig.options.table import build, option_name
+from epconfig.options.table import option_name
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,9 @@ def _unsettable(key: str) -> Iterator[Explanation]:
     """A key that onnxruntime has, and that a config may not set."""
     table, _, name = key.rpartition(".")
     for provider in PROVIDERS.keys() & {table} if table else PROVIDERS:
-        try:
-            build(PROVIDERS[provider], {name: "1"})
-        except ConfigError as refused:
-            for found in refused.findings:
-                if found.code == Code.UNSETTABLE_OPTION.value:
-                    yield Explanation(f"{provider}.{name}", "option", f"{found.message}.", fix=found.hint)
+        found = PROVIDERS[provider]._unknown(name, with_hint=False)
+        if found.code == Code.UNSETTABLE_OPTION.value:
+            yield Explanation(f"{provider}.{name}", "option", f"{found.message}.", fix=found.hint)
 
 
 def _explain(key: str, option: Option) -> Explanation:

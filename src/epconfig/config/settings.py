@@ -81,6 +81,10 @@ class Place:
         return self.role is Role.LOADS and not os.path.dirname(self.path)
 
     @property
+    def is_output(self) -> bool:
+        return self.role in (Role.WRITES, Role.FILLS_FOLDER, Role.NAME_PREFIX)
+
+    @property
     def folder(self) -> str:
         return self.path if self.role in (Role.FILLS_FOLDER, Role.READS_FOLDER) else os.path.dirname(self.path)
 

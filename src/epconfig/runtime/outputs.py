@@ -22,7 +22,7 @@ _SAVED_MODEL = "session.optimized_model_filepath"
 def make_folders(places: list[Place], undo: ExitStack) -> Iterator[Finding]:
     """TensorRT makes only the last folder of a path, and the profiler none."""
     for place in places:
-        if place.role in (Role.WRITES, Role.FILLS_FOLDER, Role.NAME_PREFIX):
+        if place.is_output:
             folder = Path(place.folder)
             try:
                 for missing in reversed([path for path in (folder, *folder.parents) if not path.is_dir()]):
