@@ -75,3 +75,8 @@ def download():
 @pytest.fixture(scope="session")
 def minilm(download):
     return download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+@pytest.fixture(scope="session")
+def piper(download):
+    return download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")

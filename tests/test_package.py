@@ -14,12 +14,14 @@ from tests.support.models import CPU, ROOT
 def test_importing_loading_and_validating_need_nothing_heavy():
     program = """if True:
         import sys, epconfig, epconfig.cli.validate
-        from epconfig import *
+        from epconfig import SessionFactory, load, validate
         SessionFactory.from_config(load("configs/tensorrt.yaml"))
         assert validate("configs") == []
         print(sorted({"onnxruntime", "onnx", "numpy", "rich"} & sys.modules.keys()))
+        from epconfig import *
+        print(sorted({"onnxruntime", "onnx"} & sys.modules.keys()), set(epconfig.__all__) <= set(dir(epconfig)))
     """
-    assert output_of(sys.executable, "-c", program, cwd=ROOT) == "[]\n"
+    assert output_of(sys.executable, "-c", program, cwd=ROOT) == "[]\n[] True\n"
 
 
 def test_onnx_works_as_usual_after_a_model_was_read_without_it():

@@ -1,17 +1,58 @@
 """Typed, checked configuration for ONNX Runtime sessions. Only the names here are public."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from epconfig.api import create_session, load, validate
 from epconfig.config.schema import SessionConfig
-from epconfig.errors import BindingError, ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError
+from epconfig.errors import (
+    BindingError,
+    ConfigError,
+    EpconfigError,
+    Finding,
+    ModelError,
+    ProviderUnavailableError,
+    RunCancelledError,
+)
 from epconfig.model.data import ModelData
+from epconfig.options.arena import ArenaSettings
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.provider import StringConfigProviderOptions
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile
 from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.options.webgpu import WebGPUProviderOptions
 from epconfig.runtime.factory import SessionFactory
 from epconfig.runtime.report import SessionReport
+
+if TYPE_CHECKING:
+    from epconfig.execution.executor import Executor
+    from epconfig.execution.model import Model, ModelBuilder
+    from epconfig.execution.profiles import VariableProfileTableBuilder
+    from epconfig.execution.run_options import RunOptions
+    from epconfig.model.variables import VariableProfile, VariableProfileTable
+    from epconfig.runtime.memory import AllocatorType, Device, MemoryInfo, MemType
+else:
+    # Validation needs none of these, and some load numpy.
+    _LATE = {
+        "execution.executor": ("Executor",),
+        "execution.model": ("Model", "ModelBuilder"),
+        "execution.profiles": ("VariableProfileTableBuilder",),
+        "execution.run_options": ("RunOptions",),
+        "model.variables": ("VariableProfile", "VariableProfileTable"),
+        "runtime.memory": ("AllocatorType", "Device", "MemoryInfo", "MemType"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LATE.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [  # noqa: RUF022 (grouped by subject)
     # Options
@@ -19,7 +60,9 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "CPUProviderOptions",
     "CUDAProviderOptions",
     "TensorRTProviderOptions",
+    "WebGPUProviderOptions",
     "SessionSettings",
+    "ArenaSettings",
     "ShapeProfile",
     # Files
     "SessionConfig",
@@ -30,6 +73,19 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "SessionReport",
     "ModelData",
     "create_session",
+    # Memory
+    "Device",
+    "MemoryInfo",
+    "AllocatorType",
+    "MemType",
+    # Running
+    "Executor",
+    "RunOptions",
+    "VariableProfileTableBuilder",
+    "VariableProfileTable",
+    "VariableProfile",
+    "ModelBuilder",
+    "Model",
     # Errors
     "Finding",
     "EpconfigError",
@@ -37,4 +93,5 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "ProviderUnavailableError",
     "ModelError",
     "BindingError",
+    "RunCancelledError",
 ]

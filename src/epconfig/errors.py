@@ -86,4 +86,8 @@ class ModelError(EpconfigError):
 
 
 class BindingError(EpconfigError):
-    """A tensor does not fit the model input or output that it is meant for."""
+    """A tensor does not fit the model input or output that it is meant for, or what would run it is out of use."""
+
+
+class RunCancelledError(EpconfigError):
+    """`RunOptions.cancel` stopped the run. Its output buffers may be partly written."""

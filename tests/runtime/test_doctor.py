@@ -12,7 +12,7 @@ from epconfig.runtime.dryrun import stand_ins
 from epconfig.runtime.libraries import cuda_major
 from epconfig.runtime.nvidia import NO_DRIVER, from_status
 from tests.support.commands import as_json, epconfig, output_of
-from tests.support.models import CPU, CUDA, RELEASE, ROOT, TENSORRT, save, since
+from tests.support.models import CPU, CUDA, RELEASE, ROOT, TENSORRT, WEBGPU, save, since
 
 RUN = (sys.executable, "-m", "epconfig", "run", ROOT / "configs/demo.toml", "--format", "json")
 
@@ -38,7 +38,9 @@ def cuda(libraries):
 
 def doctor(*flags, status=0):
     result = as_json("doctor", *flags, status=status)
-    return {verdict["provider"]: verdict for verdict in result["providers"]}, result["findings"]
+    verdicts = {verdict["provider"]: verdict for verdict in result["providers"]}
+    verdicts.pop(WEBGPU, None)  # It is there if its plugin is installed: see test_webgpu.py.
+    return verdicts, result["findings"]
 
 
 def on_python_path(folder, monkeypatch):

@@ -10,12 +10,14 @@ import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import cloudpickle
 import pytest
 
+from epconfig.options.releases import Release
 from epconfig.runtime.dryrun import stand_ins
 
 # The libraries that each lacks, and how many cards it has.
@@ -60,6 +62,26 @@ class Machines:
         return list(folder.iterdir())
 
     def start(self, name):
+        return self.start_webgpu() if name == "webgpu" else self.start_nvidia(name)
+
+    def start_webgpu(self):
+        """WebGPU really computes, on a software Vulkan driver."""
+        if not (prefix := os.environ.get("LAVAPIPE")):
+            pytest.skip("set LAVAPIPE to a software Vulkan driver: see docs/development.md")
+        if Release.of(version("onnxruntime-gpu")) < (1, 32):
+            pytest.skip("the WebGPU plugin needs onnxruntime 1.32")
+        folder = self.folder / "webgpu"
+        if not folder.exists():  # The loader alone: the prefix has a C++ library of its own too.
+            folder.mkdir()
+            (folder / "libvulkan.so.1").symlink_to(Path(prefix, "lib/libvulkan.so.1").resolve(strict=True))
+        [driver] = Path(prefix).resolve().glob("share/vulkan/icd.d/lvp_icd.*.json")
+        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        variables = {"VK_DRIVER_FILES": str(driver), "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+        with mock.patch.dict(os.environ, variables, LD_LIBRARY_PATH=str(folder)):
+            worker.submit(int).result()
+        return worker
+
+    def start_nvidia(self, name):
         lacks, cards = MACHINES[name]
         folder = self.folder / name
         folder.mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ DEMO = ROOT / "configs" / "demo.onnx"
 RELEASE = Release.of(onnxruntime.__version__)
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
 
 
 def since(version):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import cuda, options, providers, session, shapes, tensorrt, unused
+from epconfig.checks import arenas, cuda, options, providers, session, shapes, tensorrt, unused
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 
@@ -27,6 +27,9 @@ _RULES = (
     session.cpu_fallback,
     session.inter_op_threads,
     session.affinities,
+    session.forced_by_a_provider,
+    arenas.sharing_is_allowed,
+    arenas.cuda_arena,
     shapes.table,
     shapes.strings,
     unused.tables,

@@ -8,25 +8,25 @@ from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
 from epconfig.model.inspection import Inspection
-from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.names import all_of
+from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, capture_switch, short_name
 from epconfig.options.tensorrt import TensorRTProviderOptions
 
 CUDA_CAPTURE = "cuda.enable_cuda_graph"
 TENSORRT_CAPTURE = "tensorrt.trt_cuda_graph_enable"
 
 
-def capture_switches(setup: Setup) -> list[str]:
-    cuda, tensorrt = setup.listed(CUDAProviderOptions), setup.listed(TensorRTProviderOptions)
-    states = {
-        TENSORRT_CAPTURE: tensorrt and tensorrt.trt_cuda_graph_enable,
-        CUDA_CAPTURE: cuda and cuda.enable_cuda_graph,
-    }
-    return [key for key, is_on in states.items() if is_on]
+def capture_switches(setup: Setup, kind: type[StringConfigProviderOptions] = StringConfigProviderOptions) -> list[str]:
+    """The keys that turn it on, for the listed providers of that kind."""
+    return [
+        f"{short_name(provider)}.{switch}"
+        for provider in setup.providers
+        if isinstance(provider, kind) and (switch := capture_switch(type(provider))) and getattr(provider, switch)
+    ]
 
 
 def has_the_whole_graph(setup: Setup) -> Iterator[Finding]:
-    switches, tensorrt = capture_switches(setup), setup.listed(TensorRTProviderOptions)
+    switches, tensorrt = capture_switches(setup, GPUProviderOptions), setup.listed(TensorRTProviderOptions)
     if not tensorrt or not switches or not setup.knows(TENSORRT_CAPTURE):
         return
     if switches == [CUDA_CAPTURE] and setup.names.index("tensorrt") < setup.names.index("cuda"):
@@ -58,5 +58,5 @@ def suits_the_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     pinned = {name for _, name, ranges in profiles_of(setup) if all(len(set(sizes)) == 1 for sizes in ranges)}
     if varying := [name for name in dynamic if name not in pinned]:
         predicate = f"replays the shapes that it recorded, so results are wrong for another size of {all_of(varying)}"
-        hint = "fix the sizes in session.free_dimensions, and run with I/O binding"
+        hint = "fix the sizes in session.free_dimensions, and run with an Executor, which refuses another"
         yield warning(Code.GRAPH_CAPTURE, key, predicate, hint)

@@ -15,8 +15,10 @@ from epconfig.options.entries import (
     MINIMAL_BUILD,
     SAVE_FORMAT,
 )
+from epconfig.options.kinds import shown
 from epconfig.options.names import all_of, counted, suggest
 from epconfig.options.optimizers import OPTIMIZERS
+from epconfig.options.provider import forced_settings, short_name
 
 
 def cpu_fallback(setup: Setup) -> Iterator[Finding]:
@@ -42,6 +44,14 @@ def affinities(setup: Setup) -> Iterator[Finding]:
                 f"needs intra_op_num_threads = {needed}",
                 "it takes one group for each thread but the caller's",
             )
+
+
+def forced_by_a_provider(setup: Setup) -> Iterator[Finding]:
+    for provider in setup.providers:
+        for name, forced in forced_settings(provider).items():
+            if getattr(setup.session, name) not in (None, forced):
+                predicate = f"is changed to {shown(forced)} wherever {short_name(provider)} loads"
+                yield warning(Code.IGNORED_OPTION, f"session.{name}", predicate, "remove it")
 
 
 def optimizers_exist(setup: Setup) -> Iterator[Finding]:

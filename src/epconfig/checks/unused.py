@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from epconfig.codes import Code
-from epconfig.config.setup import Setup
+from epconfig.config.setup import CUDA_ARENA, Setup
 from epconfig.errors import Finding, warning
-from epconfig.options.provider import profile_keys, short_name
+from epconfig.options.provider import GPUProviderOptions, profile_keys, short_name
 
 
 def tables(setup: Setup) -> Iterator[Finding]:
@@ -18,6 +18,11 @@ def tables(setup: Setup) -> Iterator[Finding]:
         is_filled = provider.options.keys() - {"device_id"} or f"{name}.device_id" in setup.provenance.origins
         if is_filled and name not in excused:
             yield _unused(name, name)
+    is_cuda_used = setup.listed(GPUProviderOptions) or any(
+        isinstance(setup.tables.get(name), GPUProviderOptions) for name in excused
+    )
+    if CUDA_ARENA in setup.arenas and setup.arenas[CUDA_ARENA].shared and not (is_cuda_used or CUDA_ARENA in excused):
+        yield _unused(CUDA_ARENA, "cuda")
     takers = {name for name, provider in setup.tables.items() if profile_keys(provider)}
     if setup.shapes and "shapes" not in excused and takers.isdisjoint({*setup.names, *excused}):
         yield _unused("shapes", "tensorrt")

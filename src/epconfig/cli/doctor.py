@@ -27,7 +27,7 @@ def _full_names(context: click.Context, parameter: click.Parameter, values: Sequ
 @format_option("text", "json")
 def doctor(require: set[str], timeout: float, output_format: str) -> None:
     """Say which providers work here, why not, and the fix."""
-    diagnosis = diagnose(timeout)
+    diagnosis = diagnose(timeout, require)
     if output_format == "json":
         print_json(asdict(diagnosis))
     else:

@@ -11,8 +11,10 @@ from epconfig.options.entries import (
     SAVE_FORMAT,
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
+    SHARE_ALLOCATORS,
     is_taken_for_ort,
 )
+from epconfig.options.names import all_of
 from epconfig.options.provider import GPUProviderOptions, short_name
 from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
@@ -38,6 +40,8 @@ def additions(setup: Setup) -> Iterator[Addition]:
     if RECORD_PLACEMENT not in native_entries(setup.session):
         reason = f"for the report's placement, from onnxruntime {ENTRIES[RECORD_PLACEMENT].since}"
         yield Addition(f"session.entries.{RECORD_PLACEMENT}", "1", reason)
+    if setup.shared_arenas and SHARE_ALLOCATORS not in native_entries(setup.session):
+        yield Addition(f"session.entries.{SHARE_ALLOCATORS}", "1", f"for {all_of(setup.shared_arenas)}")
     if name := own_data_file(setup):
         reason = "only for a model with external data, which the saved model could not find otherwise"
         yield Addition(f"session.entries.{SAVED_DATA_FILE}", name, reason)

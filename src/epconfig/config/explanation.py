@@ -13,6 +13,7 @@ from epconfig.options.declaration import (
     IgnoredFrom,
     Needs,
     Option,
+    ProcessWide,
     RelativeOnlyBefore,
     RelativeTo,
     Since,
@@ -44,7 +45,8 @@ def explanations(name: str) -> list[Explanation]:
             return [Explanation(code.value, "code", f"{code.meaning}.", fix=code.remedy)]
     key = _declared_form(name)
     known = catalogue()
-    keys = [key] if key in known else [other for other, option in known.items() if option.name == key]
+    keys = [other for other in known if fold(other) == fold(key)]
+    keys = keys or [other for other, option in known.items() if fold(option.name) == key]
     if not keys and (option := entry_option(key.removeprefix("session.entries."))):
         return [_explain(f"session.entries.{option.name}", option)]
     return [_explain(key, known[key]) for key in keys] or list(_unsettable(key))
@@ -68,6 +70,8 @@ def notes_on(option: Option) -> Iterator[str]:
                 yield f"It does nothing while {switch} is off."
             case Caution(value, predicate):
                 yield f"The value {shown(value)} {predicate}."
+            case ProcessWide():
+                yield "Only the value of the process's first session counts."
             case RelativeTo():
                 when = f"While {mark.when} is on, a" if mark.when else "A"
                 yield f"{when} relative path starts at the folder of {either(mark.first_of)}."

@@ -15,6 +15,7 @@ from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
 from epconfig.errors import ConfigError, Finding, error, under
+from epconfig.options.arena import ArenaSettings
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import Address, Items
 from epconfig.options.names import fold, suggest
@@ -23,7 +24,8 @@ from epconfig.options.shapes import BOUNDS
 from epconfig.options.table import MOST_SUGGESTIONS, build, options_of
 
 _HOMES = (
-    {name: f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
+    dict.fromkeys(options_of(ArenaSettings), "[cpu_arena] or [cuda_arena]")
+    | {fold(name): f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
     | dict.fromkeys(options_of(SessionSettings), "[session]")
     | dict.fromkeys(ENTRIES, "[session.entries]")
     | dict.fromkeys((*options_of(SessionConfig), *FILE_KEYS), "the top level, above the first table")

@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr
 
 from epconfig.codes import Code
 from epconfig.config.provenance import Provenance
+from epconfig.options.arena import ArenaSettings
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.declaration import Count
@@ -20,6 +21,7 @@ from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile, Shapes
 from epconfig.options.table import Section, Table, flattened, options_of
 from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.options.webgpu import WebGPUProviderOptions
 
 FORMAT_VERSION = 1
 
@@ -95,9 +97,16 @@ class SessionConfig(Table):
     # A field here is all that registers a provider.
     tensorrt: TensorRTProviderOptions = Field(default_factory=TensorRTProviderOptions)
     cuda: CUDAProviderOptions = Field(default_factory=CUDAProviderOptions)
+    webgpu: WebGPUProviderOptions = Field(default_factory=WebGPUProviderOptions)
     cpu: CPUProviderOptions = Field(default_factory=CPUProviderOptions)
 
     session: SessionSettings = Field(default_factory=SessionSettings)
+
+    cpu_arena: ArenaSettings = Field(default_factory=ArenaSettings)
+    """The arena for CPU memory that this process's sessions can share."""
+
+    cuda_arena: ArenaSettings = Field(default_factory=ArenaSettings)
+    """The arena that they can share on the device of CUDA and TensorRT."""
 
     shapes: Annotated[dict[str, ShapeProfile], Shapes()] = Field(default_factory=dict)
     """The range of shapes of each dynamic input, for TensorRT."""

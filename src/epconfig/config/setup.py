@@ -8,11 +8,14 @@ from typing import TypeVar
 from epconfig.config.provenance import Provenance
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
 from epconfig.config.settings import Place, Setting, places_in, settings_in
-from epconfig.options.provider import StringConfigProviderOptions, profile_keys, short_name
+from epconfig.options.arena import ArenaSettings
+from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, profile_keys, short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
 
 AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
+
+CPU_ARENA, CUDA_ARENA = "cpu_arena", "cuda_arena"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Setup:
     """The tables of providers that are not listed. They are checked, but not sent."""
     refused: frozenset[str] = field(default_factory=frozenset)
     """Keys whose values were refused, and so are absent here."""
+    arenas: dict[str, ArenaSettings] = field(default_factory=dict)
+    """By the name of the table."""
 
     @classmethod
     def of(cls, config: SessionConfig, refused: Iterable[str] = ()) -> "Setup":
@@ -44,6 +49,7 @@ class Setup:
             provenance=provenance_of(config),
             unlisted=tuple(getattr(config, name) for name in PROVIDERS if name not in config.providers),
             refused=frozenset(refused),
+            arenas={CPU_ARENA: config.cpu_arena, CUDA_ARENA: config.cuda_arena},
         )
 
     @cached_property
@@ -54,6 +60,12 @@ class Setup:
     def tables(self) -> dict[str, StringConfigProviderOptions]:
         """Each provider's options once, listed or not, by short name."""
         return {short_name(provider): provider for provider in (*self.providers, *self.unlisted)}
+
+    @cached_property
+    def shared_arenas(self) -> dict[str, ArenaSettings]:
+        """Those that are asked for, and that a listed provider would use."""
+        usable = (CPU_ARENA, CUDA_ARENA) if self.listed(GPUProviderOptions) else (CPU_ARENA,)
+        return {name: arena for name, arena in self.arenas.items() if arena.shared and name in usable}
 
     def listed(self, kind: type[AnyProvider]) -> AnyProvider | None:
         return next((provider for provider in self.providers if isinstance(provider, kind)), None)
@@ -70,12 +82,12 @@ class Setup:
         return self.refused.isdisjoint(keys)
 
     def settings(self, *, unlisted: bool = False) -> list[Setting]:
-        tables = (*self.names, "session")
+        tables = (*self.names, "session", *self.arenas)
         return self._settings if unlisted else [setting for setting in self._settings if setting.path[0] in tables]
 
     @cached_property
     def _settings(self) -> list[Setting]:
-        tables = self.tables | {"session": self.session}
+        tables = {**self.tables, "session": self.session, **self.arenas}
         return [setting for name, table in tables.items() for setting in settings_in(table, name)]
 
     def places(self, model_path: str | None) -> list[Place]:

@@ -1,27 +1,21 @@
 """One trial run of a session, on given or generated input."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from epconfig.errors import BindingError, ModelError
-from epconfig.options.names import either, suggest
+from epconfig.execution.signature import Signature
+from epconfig.model.elements import BFLOAT16, STRING, dtype_of
+from epconfig.model.ports import Port
 from epconfig.runtime.failures import cause_of
-
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 def run_once(session: Any, given: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     """Each output by name. An input that is not given is generated, in its shape from `shapes` if it has one."""
-    inputs = {declared.name: declared for declared in (*session.get_inputs(), *session.get_overridable_initializers())}
-    feeds = {}
-    for name, array in given.items():
-        if name not in inputs:
-            hint = suggest(name, inputs) or (f"use {either(inputs)}" if inputs else "it has no inputs at all")
-            raise BindingError(f"the model has no input named {name}: {hint}")
-        feeds[name] = _fitted(inputs[name], array)
+    signature = Signature(session)
+    feeds = {name: _fitted(signature.input(name), array) for name, array in given.items()}
     missing = [declared for declared in session.get_inputs() if declared.name not in feeds]
     sizes = _named_sizes(session.get_inputs(), {**shapes, **{name: array.shape for name, array in feeds.items()}})
     random = np.random.default_rng(0)
@@ -36,23 +30,11 @@ def run_once(session: Any, given: Mapping[str, Any], shapes: Mapping[str, Sequen
     return {declared.name: output for declared, output in zip(session.get_outputs(), outputs, strict=True)}
 
 
-def _dtype(declared: Any) -> np.dtype[Any] | None:
-    element = re.fullmatch(
-        r"(?:optional\()?tensor\((bool|string|float(?:16)?|double|u?int(?:8|16|32|64))\)+", declared.type
-    )
-    return np.dtype(_NUMPY_NAMES.get(element[1], element[1])) if element else None
-
-
-def _fitted(declared: Any, array: Any) -> Any:
+def _fitted(port: Port, array: Any) -> Any:
     # onnxruntime reads the other byte order as garbage.
-    array = array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder("="), copy=False)
-    if (dtype := _dtype(declared)) is None or array.dtype != dtype:
-        raise BindingError(f"input {declared.name} must be {dtype or declared.type}, not {array.dtype}")
-    fits = len(declared.shape) == array.ndim and all(
-        not _is_fixed(wanted) or wanted == size for wanted, size in zip(declared.shape, array.shape, strict=True)
-    )
-    if declared.shape and not fits:  # An unknown rank shows as no dimensions.
-        raise BindingError(f"input {declared.name} must have the shape {declared.shape}, not {list(array.shape)}")
+    array = array.astype(STRING if array.dtype.kind == "U" else array.dtype.newbyteorder("="), copy=False)
+    port.check_dtype(array.dtype)
+    port.check_shape(array.shape, {})
     return array
 
 
@@ -72,7 +54,7 @@ def _named_sizes(inputs: Sequence[Any], shapes: Mapping[str, Sequence[int]]) -> 
 
 
 def _generated(declared: Any, usual: Sequence[int] | None, sizes: Mapping[str, int], random: Any) -> Any:
-    if (dtype := _dtype(declared)) is None:
+    if (dtype := dtype_of(declared.type)) is None or dtype == BFLOAT16:
         raise BindingError(f"input {declared.name} is a {declared.type}, which cannot be generated or given as .npy")
     if usual is None or len(usual) != len(declared.shape):
         usual = [1] * len(declared.shape)

@@ -3,8 +3,12 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from epconfig.errors import ModelError
+
+if TYPE_CHECKING:
+    from epconfig.model.variables import VariableProfileTable
 
 _HEAD_BYTES = 64
 _AGAIN = "download or export it again"
@@ -21,6 +25,9 @@ class ModelData:
     path: str | None = None
     content: bytes | None = field(default=None, repr=False)
     external_data_dir: str | None = None
+    _sources: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """The files that `optimize` made it from, which no saved model may overwrite."""
+    _optimized_for: "VariableProfileTable | None" = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "ModelData":
@@ -40,7 +47,15 @@ class ModelData:
         folder = None if external_data_dir is None else os.path.abspath(external_data_dir)
         return cls(content=content, external_data_dir=folder)
 
+    def optimize(self, table: "VariableProfileTable") -> "ModelData":
+        """A copy with the table's inputs and outputs, at its shapes, less all that those outputs do not need."""
+        from epconfig.model.editing import optimize
+
+        return optimize(as_model(self), table)
+
     def __str__(self) -> str:
+        if self._optimized_for is not None:
+            return "the optimized model"
         return f"model {self.path}" if self.path else "the model given as bytes"
 
 

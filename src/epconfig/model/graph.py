@@ -49,15 +49,23 @@ class Graph:
         return [dimension for tensor in self.inputs.values() for dimension in tensor.dimensions or ()]
 
 
-def read_graph(model: ModelData) -> Graph:
+def read_proto(model: ModelData) -> ModelProto:
     try:
-        proto = ModelProto.FromString(Path(model.path).read_bytes() if model.path else model.content or b"")
-        stored = list(_stored_outside(proto))
-        nodes = nodes_of(proto.graph, proto.functions)
-    except (DecodeError, ValueError, RecursionError) as failure:  # The last is from a function that calls itself.
+        proto: ModelProto = ModelProto.FromString(Path(model.path).read_bytes() if model.path else model.content or b"")
+    except (DecodeError, ValueError) as failure:
         raise damaged(model) from failure
     if not proto.HasField("graph") or not proto.opset_import:
         raise damaged(model)
+    return proto
+
+
+def read_graph(model: ModelData) -> Graph:
+    proto = read_proto(model)
+    stored = extents_in(proto, model)
+    try:
+        nodes = nodes_of(proto.graph, proto.functions)
+    except (ValueError, RecursionError) as failure:  # The last is from a function that calls itself.
+        raise damaged(model) from failure
     graph = proto.graph
     weights = {tensor.name for tensor in graph.initializer}
     read = set(tensors_read(graph))
@@ -71,7 +79,7 @@ def read_graph(model: ModelData) -> Graph:
         },
         inner_tensors=frozenset(name for node in graph.node for name in node.output),
         nodes=nodes,
-        external_data={file: end for file, end, _ in sorted(stored)},
+        external_data={file: end for file, end, _ in stored},
         smallest_external=min((length for _, _, length in stored), default=None),
     )
 
@@ -92,14 +100,24 @@ def _input(tensor: TypeProto.Tensor, *, is_read: bool) -> Input:
     )
 
 
-def _stored_outside(proto: ModelProto) -> Iterator[tuple[str, int, int]]:
-    """The file, end and length of each external tensor."""
+def extents_in(proto: ModelProto, model: ModelData) -> list[tuple[str, int, int]]:
+    """The file, end and length of each external tensor, in that order."""
+    extents = []
+    try:
+        for tensor in external_tensors(proto):
+            stored = {entry.key: entry.value for entry in tensor.external_data}
+            length = int(stored.get("length", 0))
+            extents.append((stored.get("location", ""), int(stored.get("offset", 0)) + length, length))
+    except ValueError as failure:
+        raise damaged(model) from failure
+    return sorted(extents)
+
+
+def external_tensors(proto: ModelProto) -> Iterator[TensorProto]:
     nodes = [node for function in proto.functions for node in function.node]
     for tensor in (*_tensors_of_graph(proto.graph), *(tensor for node in nodes for tensor in _tensors_of_node(node))):
         if tensor.data_location == TensorProto.EXTERNAL:
-            stored = {entry.key: entry.value for entry in tensor.external_data}
-            length = int(stored.get("length", 0))
-            yield stored.get("location", ""), int(stored.get("offset", 0)) + length, length
+            yield tensor
 
 
 def _tensors_of_graph(graph: GraphProto) -> Iterator[TensorProto]:

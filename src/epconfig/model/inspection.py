@@ -44,11 +44,11 @@ class Inspection:
 
     @property
     def files(self) -> list[str]:
-        """Everything that the model consists of on disk."""
+        """Everything that the model consists of on disk, or was made from."""
         paths = [self.model.path, *self.data_files] if self.model.path else list(self.data_files)
         if self.model.path and self.graph:  # Where the model's own data lies, whichever folder is read instead.
             paths += [os.path.join(os.path.dirname(self.model.path), name) for name in self.graph.external_data]
-        return paths
+        return [*paths, *self.model._sources]
 
     def check_data_folder(self) -> None:
         """onnxruntime would take same-named files from the working directory, whichever model they belong to."""
@@ -59,13 +59,17 @@ class Inspection:
                 "keep one of the two"
             )
         if self.data_folder is None and (files := self.data_files):
-            raise ModelError(
-                f"{self.model} keeps its weights in {next(iter(files))}, but no folder is named for that file: "
-                "pass the model's path, or ModelData.from_bytes(content, external_data_dir=...)"
-            )
+            raise lacks_folder(self.model, next(iter(files)))
 
     def check_whole(self) -> None:
         """Raise if the model or its external data is damaged. This reads the graph."""
         if self.graph:
             for path, size in self.data_files.items():
                 check_data_file(path, size, self.model)
+
+
+def lacks_folder(model: ModelData, data_file: str) -> ModelError:
+    return ModelError(
+        f"{model} keeps its weights in {data_file}, but no folder is named for that file: "
+        "pass the model's path, or ModelData.from_bytes(content, external_data_dir=...)"
+    )

@@ -58,9 +58,15 @@ def nodes_of(graph: GraphProto, functions: Iterable[FunctionProto]) -> tuple[Nod
 
 def tensors_read(graph: GraphProto) -> Iterator[str]:
     for node in graph.node:
-        yield from node.input
-        for subgraph in _subgraphs(node):
-            yield from tensors_read(subgraph)
+        yield from tensors_read_by(node)
+
+
+def tensors_read_by(node: NodeProto) -> Iterator[str]:
+    """A subgraph can read any tensor around it."""
+    yield from node.input
+    for subgraph in _subgraphs(node):
+        yield from tensors_read(subgraph)
+        yield from (output.name for output in subgraph.output)
 
 
 @dataclass

@@ -1,13 +1,21 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Caution, Count, Flag, IgnoredFrom, MemoryLimit, Needs, Pointer, Since
+from epconfig.options.arena import ARENA_STRATEGY
+from epconfig.options.declaration import (
+    Bytes,
+    Captures,
+    Caution,
+    Count,
+    Flag,
+    IgnoredFrom,
+    MemoryLimit,
+    Needs,
+    Pointer,
+    Since,
+)
 from epconfig.options.kinds import Choice, Size, Whole
 from epconfig.options.provider import GPUProviderOptions
 
-_ARENA_STRATEGY = Choice(
-    ("kNextPowerOfTwo", "kSameAsRequested"),
-    {"next_power_of_two": "kNextPowerOfTwo", "same_as_requested": "kSameAsRequested"},
-)
 _FALLBACK_SEARCH = Caution(
     "DEFAULT",
     "is cuDNN's fallback mode, not the default, and often makes convolutions far slower",
@@ -30,7 +38,7 @@ class CUDAProviderOptions(GPUProviderOptions):
     gpu_mem_limit: Annotated[Bytes, MemoryLimit()] = None
     """Most memory that this provider's arena may hold. The CUDA context and other sessions come on top."""
 
-    arena_extend_strategy: Annotated[str | None, _ARENA_STRATEGY] = None
+    arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY] = None
     """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
 
     cudnn_conv_algo_search: Annotated[str | None, Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT")), _FALLBACK_SEARCH] = (
@@ -64,8 +72,8 @@ class CUDAProviderOptions(GPUProviderOptions):
     enable_skip_layer_norm_strict_mode: Annotated[Flag, IgnoredFrom("1.28")] = None
     """Trade speed for precision in SkipLayerNormalization. From 1.28 it always sums in float32."""
 
-    enable_cuda_graph: Flag = None
-    """Record a run and replay it. Shapes and buffer addresses must then never change, so it needs I/O binding."""
+    enable_cuda_graph: Annotated[Flag, Captures()] = None
+    """Record a run and replay it. Shapes and buffer addresses must then never change, so use an Executor or a Model."""
 
     min_num_runs_before_cuda_graph_capture: Annotated[Count, Since("1.32"), Needs("enable_cuda_graph")] = None
     """Ordinary runs before the one that is recorded. 2 by default."""

@@ -64,6 +64,14 @@ class MemoryLimit:
     zero_lifts_it: bool = False
 
 
+class Captures:
+    """The switch that makes a provider record a run and replay it."""
+
+
+class ProcessWide:
+    """The option sets up a device that the process's sessions share, so only the first session's value counts."""
+
+
 class RelativeTo:
     """onnxruntime itself starts this path at the folder of the first of these options that is set.
 

@@ -33,6 +33,7 @@ LOAD_FORMAT = "session.load_model_format"
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
+SHARE_ALLOCATORS = "session.use_env_allocators"
 SAVE_FORMAT = "session.save_model_format"
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 LAYERS_BY_ANNOTATION = "session.layer_assignment_settings"
@@ -115,7 +116,7 @@ _THREADS = [
 _MEMORY = [
     _flag("session.disable_prepacking", "Do not rearrange weights for their kernels: quicker start, slower runs."),
     _flag("session.prepack.enable_parallel", "Rearrange weights on several threads.", "1.31"),
-    _flag("session.use_env_allocators", "Use the allocators that are registered for the whole process."),
+    _flag(SHARE_ALLOCATORS, "Use the allocators that are registered for the whole process."),
     _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
     _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
     _entry(MAX_SHAPES, Pattern(r"([^;]+: *\[[0-9, ]*\] *(;|$))+", "like a:[8,128];b:[8]"),

@@ -3,7 +3,7 @@
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum
@@ -14,7 +14,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from epconfig.codes import Code
-from epconfig.errors import ConfigError, error
+from epconfig.errors import ConfigError, error, under
 from epconfig.options.names import either, fold, suggest
 
 INT32_MAX = 2**31 - 1
@@ -60,6 +60,18 @@ def _numeral(value: object) -> str:
         return str(int(value)) if int(value).bit_length() <= 3 * _LONGEST_NUMBER else ""
     text = str(value).strip().lower()
     return text if len(text) <= _LONGEST_NUMBER else ""
+
+
+def parse_fields(instance: object, parsers: Mapping[str, Callable[[Any], object]]) -> None:
+    """Put the fields of a frozen dataclass in their canonical forms, or raise all that is wrong with them."""
+    findings = []
+    for name, parse in parsers.items():
+        try:
+            object.__setattr__(instance, name, parse(getattr(instance, name)))
+        except ConfigError as refused:
+            findings += under(name, refused.findings)
+    if findings:
+        raise ConfigError(findings)
 
 
 class Kind:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -9,6 +10,7 @@ from pydantic import Field, PrivateAttr
 
 from epconfig.codes import Code
 from epconfig.errors import ConfigError, Finding, error, under
+from epconfig.options.declaration import Captures
 from epconfig.options.kinds import Verbatim, Whole, shown
 from epconfig.options.names import fold
 from epconfig.options.table import Named, Table, assign, duplicate, given, option_name, options_of
@@ -28,6 +30,10 @@ class StringConfigProviderOptions(Table):
     """Keys that onnxruntime reports but that Python cannot set, each with what to do instead."""
     _profile_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that take the min, opt and max of `shapes`."""
+    _plugin: ClassVar[str | None] = None
+    """The Python module that supplies the provider to a build without it."""
+    _forced: ClassVar[Mapping[str, object]] = {}
+    """Session settings that onnxruntime changes to these values when the provider loads."""
 
     unchecked: Annotated[dict[str, bool | str], Named(Verbatim())] = Field(default_factory=dict)
     """Keys that epconfig does not know, sent exactly as written."""
@@ -185,3 +191,17 @@ def offer_device(provider: StringConfigProviderOptions, device_id: int) -> None:
 def profile_keys(provider: StringConfigProviderOptions) -> tuple[str, ...]:
     """The provider's keys for min, opt and max shapes. Empty if it takes no shape profile."""
     return provider._profile_keys
+
+
+def plugin_module(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> str | None:
+    return provider._plugin
+
+
+def forced_settings(provider: StringConfigProviderOptions) -> Mapping[str, object]:
+    return provider._forced
+
+
+@cache
+def capture_switch(provider: type[StringConfigProviderOptions]) -> str | None:
+    """The option that turns on the provider's graph capture, if it has any."""
+    return next((name for name, option in options_of(provider).items() if option.mark(Captures)), None)

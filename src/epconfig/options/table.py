@@ -1,5 +1,6 @@
 """The base of every table of settings: a pydantic model that reads keys loosely and raises only ConfigError."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -192,7 +193,8 @@ def _spellings(table: type[Table]) -> dict[str, str]:
     spellings = {}
     for name, option in options_of(table).items():
         others = option.kind.table._other_names() if isinstance(option.kind, Section) else ()
-        spellings.update(dict.fromkeys(map(fold, (name, *others)), name))
+        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+        spellings.update(dict.fromkeys(map(fold, (name, snake_case, *others)), name))
     return spellings
 
 

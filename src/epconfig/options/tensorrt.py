@@ -3,6 +3,7 @@ from typing import Annotated, ClassVar
 from epconfig.codes import Code
 from epconfig.options.declaration import (
     Bytes,
+    Captures,
     Caution,
     Count,
     Flag,
@@ -99,7 +100,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_context_memory_sharing_enable: Flag = None
     """Give the model's TensorRT subgraphs one block of working memory instead of one each."""
 
-    trt_cuda_graph_enable: Flag = None
+    trt_cuda_graph_enable: Annotated[Flag, Captures()] = None
     """Record a run and replay it. Every node must be on TensorRT, and shapes and addresses must never change."""
 
     trt_max_partition_iterations: Annotated[int | None, Whole(1)] = None

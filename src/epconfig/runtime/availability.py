@@ -16,7 +16,8 @@ from epconfig.config.settings import Place
 from epconfig.errors import Finding, error
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
-from epconfig.runtime import libraries, nvidia
+from epconfig.options.webgpu import WebGPUProviderOptions
+from epconfig.runtime import libraries, nvidia, plugins, webgpu
 from epconfig.runtime.installed import PACKAGE, VERSION, onnxruntime
 from epconfig.runtime.obstacle import Obstacle
 
@@ -33,6 +34,10 @@ class Availability:
 
 
 def probe(provider: StringConfigProviderOptions) -> Availability:
+    if isinstance(provider, WebGPUProviderOptions) and (obstacle := webgpu.forked_obstacle()):
+        return Availability(obstacle)
+    if obstacle := plugins.register(provider):
+        return Availability(obstacle)
     if provider.provider not in onnxruntime.get_available_providers():
         return Availability(_not_built(provider))
     if not isinstance(provider, GPUProviderOptions):
@@ -75,6 +80,8 @@ def obstacle_in(
     gpus = [provider for provider in providers if isinstance(provider, GPUProviderOptions)]
     if "install TensorRT libraries" in str(failure):
         return next(((gpu, NOT_LOADED) for gpu in gpus if short_name(gpu) == "tensorrt"), None)
+    if "Failed to get a WebGPU adapter" in str(failure):
+        return next(((each, webgpu.NO_ADAPTER) for each in providers if isinstance(each, WebGPUProviderOptions)), None)
     status = re.search(r"CUDA failure (\d+):", str(failure))
     if gpus and status and int(status[1]) in (nvidia.NO_DEVICE, nvidia.NO_DRIVER):
         return gpus[0], nvidia.from_status(int(status[1]))

@@ -11,14 +11,17 @@ from epconfig.checks.files import absent_inputs, overwrites
 from epconfig.checks.model import check_model, forecast, inspect
 from epconfig.checks.releases import check_releases
 from epconfig.checks.session import fits_the_processors
+from epconfig.checks.webgpu import own_device
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Finding, ProviderUnavailableError, error, warning
+from epconfig.errors import Finding, ModelError, ProviderUnavailableError, error, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.entries import SAVED_DATA_FILE
 from epconfig.options.releases import releases_in
+from epconfig.runtime import forks, plugins
+from epconfig.runtime.arenas import share_arenas
 from epconfig.runtime.availability import NOT_LOADED, lacks_cudnn, obstacle_in, prepare, unloadable_libraries
 from epconfig.runtime.failures import explain
 from epconfig.runtime.fallback import Selection
@@ -28,6 +31,7 @@ from epconfig.runtime.outputs import guarded_outputs, make_folders
 from epconfig.runtime.readback import confirm
 from epconfig.runtime.report import SessionReport
 from epconfig.runtime.session import Session
+from epconfig.runtime.source import TAKES_DATA_FOLDER_FROM, model_source, needs_a_file
 
 
 class _Skipped(Exception):
@@ -57,14 +61,16 @@ def create(setup: Setup, model: ModelData) -> Session:
 
 
 def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, Any]) -> Session:
-    setup, model = selection.active, inspection.model
-    try:
-        session = Session(model.path or model.content, **arguments)
-    except Exception as failure:
-        if unloadable := obstacle_in(failure, setup.providers):
-            selection.skip(*unloadable)
-            raise _Skipped from failure
-        raise explain(failure, setup, inspection) from failure
+    setup = selection.active
+    share_arenas(setup)
+    with model_source(inspection) as source:
+        try:
+            session = Session(source, **arguments)
+        except Exception as failure:
+            if unloadable := obstacle_in(failure, setup.providers):
+                selection.skip(*unloadable)
+                raise _Skipped from failure
+            raise explain(failure, setup, inspection) from failure
     for provider in setup.providers:
         if provider.provider not in session.get_providers():
             selection.skip(provider, NOT_LOADED)
@@ -78,6 +84,9 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
     inspection = inspect(setup, model) if model else None
     if inspection:
         inspection.check_data_folder()
+        if needs_a_file(inspection):
+            needed = f"onnxruntime {TAKES_DATA_FOLDER_FROM} or later"
+            raise ModelError(f"another library can load bytes with external data only on {needed}: pass the path")
     model_path = model.path if model else setup.model
     findings = [*_check_here(setup), *overwrites(setup, model_path, inspection)]
     setup.provenance.enforce([*findings, *(() if model else _saving_blind(setup))])
@@ -86,6 +95,8 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
     setup.provenance.enforce(replace(found, severity="warning") for found in unmade)
     for provider in setup.providers:
         prepare(provider)
+        plugins.register(provider)
+    share_arenas(setup)
     return session_arguments(setup, inspection)
 
 
@@ -105,11 +116,13 @@ def verify(setup: Setup, session: Any) -> SessionReport:
             selection.skip(provider, NOT_LOADED)
     report = confirm(session, selection)
     session.disable_fallback()
+    forks.watch(session)
     return report
 
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
     yield from check_releases(setup, [RELEASE], unlisted=False)
+    yield from own_device(setup)
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     yield from fits_the_processors(setup, usable)
     if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):

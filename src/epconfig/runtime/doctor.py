@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS
 from epconfig.errors import ConfigError, Finding, error, warning
+from epconfig.options.provider import plugin_module
 from epconfig.runtime import wheels
 from epconfig.runtime.child import Outcome, run_in_child
 from epconfig.runtime.nvidia import VISIBLE_DEVICES
@@ -32,9 +35,14 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
 
 
-def diagnose(timeout: float) -> Diagnosis:
+def diagnose(timeout: float, required: Collection[str] = ()) -> Diagnosis:
+    """A provider whose plugin is not installed is left out, unless it is required."""
     diagnosis = Diagnosis(findings=_surroundings())
-    known = [provider.provider for provider in PROVIDERS.values()]
+    known = [
+        kind.provider
+        for kind in PROVIDERS.values()
+        if not (module := plugin_module(kind)) or find_spec(module) or kind.provider in required
+    ]
     build = run_in_child(f"{_JOBS}:describe_build", timeout=timeout)
     if obstacle := _obstacle_in(build, "importing onnxruntime", wheels.reinstalling(wheels.installed_wheels())):
         diagnosis.findings.append(error(Code.BROKEN_INSTALLATION, "", *obstacle))

@@ -9,9 +9,10 @@ from epconfig.checks import check_setup
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, ProviderList, ProviderName, SessionConfig
-from epconfig.config.setup import Setup
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
 from epconfig.errors import ConfigError, Finding, ModelError, error, under
 from epconfig.model.data import ModelLike, as_model
+from epconfig.options.arena import ArenaSettings
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.kinds import Items, Kind, refusal, shown
@@ -38,6 +39,8 @@ class SessionFactory:
         session: SessionSettings | Mapping[str, Any] | None = None,
         shapes: Mapping[str, ShapeProfile | Mapping[str, Any]] | None = None,
         model: str | os.PathLike[str] | None = None,
+        cpu_arena: ArenaSettings | Mapping[str, Any] | None = None,
+        cuda_arena: ArenaSettings | Mapping[str, Any] | None = None,
     ) -> None:
         findings: list[Finding] = []
 
@@ -49,9 +52,8 @@ class SessionFactory:
 
         listed = parse("providers", ProviderList(_Provider()), providers)
         required = parse("require", Items(ProviderName(also=tuple(map(type, listed or ())))), require)
-        rest = parse(
-            "", Section(SessionConfig), {"providers": "cpu", "session": session, "shapes": shapes, "model": model}
-        )
+        tables = {"session": session, "shapes": shapes, CPU_ARENA: cpu_arena, CUDA_ARENA: cuda_arena}
+        rest = parse("", Section(SessionConfig), {"providers": "cpu", "model": model, **tables})
         if findings:
             raise ConfigError(findings)
         self._adopt(replace(Setup.of(rest), providers=tuple(listed), require=tuple(required), unlisted=()))
@@ -73,6 +75,8 @@ class SessionFactory:
         session: SessionSettings | Mapping[str, Any] | None = None,
         shapes: Mapping[str, ShapeProfile | Mapping[str, Any]] | None = None,
         model: str | os.PathLike[str] | None = None,
+        cpu_arena: ArenaSettings | Mapping[str, Any] | None = None,
+        cuda_arena: ArenaSettings | Mapping[str, Any] | None = None,
     ) -> "SessionFactory":
         """TensorRT, then CUDA on the same device, then the CPU. Both GPU providers are required by default."""
         tensorrt = build(TensorRTProviderOptions, tensorrt or {})
@@ -82,7 +86,15 @@ class SessionFactory:
         if cuda.device_id != tensorrt.device_id:
             predicate = f"is {cuda.device_id}, but tensorrt is on device {tensorrt.device_id}"
             raise ConfigError([error(Code.DEVICE_MISMATCH, "cuda.device_id", predicate, "set it on one of the two")])
-        return cls([tensorrt, cuda, CPUProviderOptions()], require=require, session=session, shapes=shapes, model=model)
+        return cls(
+            [tensorrt, cuda, CPUProviderOptions()],
+            require=require,
+            session=session,
+            shapes=shapes,
+            model=model,
+            cpu_arena=cpu_arena,
+            cuda_arena=cuda_arena,
+        )
 
     def create(self, model: ModelLike | None = None) -> "Session":
         """A session for a path, bytes or ModelData, or else for the config's own model."""

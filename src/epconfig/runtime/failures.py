@@ -7,7 +7,7 @@ from epconfig.checks.capture import capture_switches
 from epconfig.checks.formats import check_format
 from epconfig.checks.model import forecast
 from epconfig.codes import Code
-from epconfig.config.setup import Setup
+from epconfig.config.setup import CUDA_ARENA, Setup
 from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, error
 from epconfig.model.data import damaged
 from epconfig.model.inspection import Inspection
@@ -75,8 +75,11 @@ def _unsuited_setting(failure: Exception, setup: Setup) -> Finding | None:
         return replace(refused(keys[0], failure), code=Code.GRAPH_CAPTURE.value, hint=hint)
     if "fallback to CPU EP has been explicitly disabled" in cause:
         return refused(setup.entry_key(DISABLE_CPU_FALLBACK), failure)
-    if "is smaller than requested bytes" in cause and cuda and "gpu_mem_limit" in cuda.options:
-        return replace(refused(setup.option_key(cuda, "gpu_mem_limit"), failure), hint="raise it: the weights must fit")
+    limits = [f"{name}.max_mem" for name, arena in reversed(setup.shared_arenas.items()) if arena.max_mem]
+    if cuda and "gpu_mem_limit" in cuda.options and CUDA_ARENA not in setup.shared_arenas:
+        limits.insert(0, setup.option_key(cuda, "gpu_mem_limit"))
+    if "is smaller than requested bytes" in cause and limits:
+        return replace(refused(limits[0], failure), hint="raise it: the weights must fit")
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from epconfig.codes import Code
 from epconfig.config.additions import SAVES_SMALL_EXTERNALS, own_data_file, saves_onnx
 from epconfig.config.setup import Setup
-from epconfig.errors import ModelError, error
+from epconfig.errors import error
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import (
     ENTRIES,
@@ -14,12 +14,15 @@ from epconfig.options.entries import (
     RECORD_PLACEMENT,
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
+    SHARE_ALLOCATORS,
 )
 from epconfig.options.kinds import Items
 from epconfig.options.session import NativeEnum, SessionSettings, native_entries
 from epconfig.options.table import Named, given, options_of
+from epconfig.runtime import webgpu
 from epconfig.runtime.failures import refused
 from epconfig.runtime.installed import RELEASE, onnxruntime
+from epconfig.runtime.source import needs_a_file
 
 _DEFAULT_THRESHOLD = 1024
 
@@ -71,13 +74,14 @@ def _entries(setup: Setup, inspection: Inspection | None) -> dict[str, str]:
     entries = native_entries(setup.session)
     if ENTRIES[RECORD_PLACEMENT].since <= RELEASE:
         entries.setdefault(RECORD_PLACEMENT, "1")
+    if setup.shared_arenas:
+        entries[SHARE_ALLOCATORS] = "1"
+    entries |= webgpu.entries_for(setup)
     if inspection is None:
         return entries
     if saves_onnx(setup) and inspection.data_files:
         entries |= _entries_for_saving(setup, inspection)
-    if inspection.model.content and inspection.data_folder and inspection.data_files:
-        if (since := ENTRIES[EXTERNAL_DATA_FOLDER].since) > RELEASE:
-            raise ModelError(f"bytes with external data need onnxruntime {since} or later: pass the model's path")
+    if inspection.model.content and inspection.data_folder and inspection.data_files and not needs_a_file(inspection):
         entries.setdefault(EXTERNAL_DATA_FOLDER, inspection.data_folder)
     return entries
 

@@ -9,8 +9,11 @@ from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import ConfigError, Finding, error, warning
 from epconfig.options.cpu import CPUProviderOptions
+from epconfig.options.entries import SHARE_ALLOCATORS
 from epconfig.options.kinds import Boolean, Size, shown
+from epconfig.options.provider import forced_settings
 from epconfig.options.session import native_entries
+from epconfig.runtime import webgpu
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.native import native_attributes
 from epconfig.runtime.report import SessionReport
@@ -22,6 +25,7 @@ def confirm(session: Any, selection: Selection) -> SessionReport:
     setup.provenance.enforce(
         [*_other_providers(session, setup), *_other_options(session, setup), *_other_settings(session, setup)]
     )
+    setup.provenance.enforce(webgpu.adopt(session, setup))
     selection.log_skipped()
     reported = session.get_provider_options()
     return SessionReport(
@@ -51,14 +55,15 @@ def _other_options(session: Any, setup: Setup) -> Iterator[Finding]:
 def _other_settings(session: Any, setup: Setup) -> Iterator[Finding]:
     live = session.get_session_options()
     for name, sent in native_attributes(setup.session):
-        if getattr(live, name) == sent:
+        if getattr(live, name) == sent or any(name in forced_settings(provider) for provider in setup.providers):
             continue
         if name == "execution_mode" and setup.session.execution_mode == "parallel" and live.inter_op_num_threads <= 1:
             predicate = "is parallel, but onnxruntime has only one inter-op thread here, so it runs sequentially"
             yield warning(Code.NOT_APPLIED, "session.execution_mode", predicate, "set inter_op_num_threads")
         else:
             yield _difference(f"session.{name}", *(getattr(v, "name", v) for v in (sent, getattr(live, name))))
-    for name, sent in native_entries(setup.session).items():
+    sharing = {SHARE_ALLOCATORS: "1"} if setup.shared_arenas else {}
+    for name, sent in (sharing | native_entries(setup.session)).items():
         entry = None
         with suppress(RuntimeError):  # It raises for an entry that is not set.
             entry = live.get_session_config_entry(name)

@@ -63,6 +63,7 @@ class DryRunner(ExitStack):
     def _run(self, setup: Setup, model: str | None, lacks_libraries: bool) -> Outcome:
         # This machine's ORT_* switches are not the server's.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")}
+        environment["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
 
         def run(*, on_stand_ins: bool) -> Outcome:
             arguments = (setup, model, on_stand_ins, lacks_libraries)

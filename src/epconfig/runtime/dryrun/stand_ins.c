@@ -62,7 +62,23 @@ int cudaMemcpy(void *to, const void *from, size_t size) {
   if (size < LARGEST_DRY_COPY || !getenv("NULLGPU_SKIP_WEIGHTS")) memmove(to, from, size);
   return 0;
 }
-int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
+
+/* A captured graph is the list of the copies made meanwhile, so a replay goes to the recorded addresses. */
+typedef struct Copy { void *to; const void *from; size_t size; struct Copy *next; } Copy;
+static __thread Copy *first_copy, *last_copy;
+int cudaStreamBeginCapture(void *stream) { first_copy = last_copy = calloc(1, sizeof(Copy)); return 0; }
+int cudaStreamEndCapture(void *stream, Copy **graph) { *graph = first_copy; last_copy = NULL; return 0; }
+int cudaGraphInstantiate(Copy **runnable, Copy *graph) { *runnable = graph; return 0; }
+int cudaGraphLaunch(Copy *graph) {
+  for (Copy *copy = graph->next; copy; copy = copy->next) cudaMemcpy(copy->to, copy->from, copy->size);
+  return 0;
+}
+int cudaMemcpyAsync(void *to, const void *from, size_t size) {
+  if (!last_copy) return cudaMemcpy(to, from, size);
+  last_copy = last_copy->next = malloc(sizeof(Copy));
+  *last_copy = (Copy){to, from, size, NULL};
+  return 0;
+}
 
 /* C++ objects with one answer for every virtual method; each member points back at the object. */
 typedef struct { void *words[32], *methods[256]; } Object;

@@ -1,0 +1,42 @@
+"""Shared arenas, against the settings that they replace."""
+
+from collections.abc import Iterator
+
+from epconfig.checks.capture import capture_switches
+from epconfig.codes import Code
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
+from epconfig.errors import Finding, error, warning
+from epconfig.options.cuda import CUDAProviderOptions
+from epconfig.options.entries import SHARE_ALLOCATORS
+from epconfig.options.provider import GPUProviderOptions
+from epconfig.options.session import native_entries
+
+_ONE_OF_THE_TWO = "remove one of the two"
+_OF_CUDAS_OWN_ARENA = {
+    "gpu_mem_limit": f"set {CUDA_ARENA}.max_mem",
+    "arena_extend_strategy": f"set it in {CUDA_ARENA}",
+    "gpu_external_alloc": _ONE_OF_THE_TWO,
+}
+
+
+def sharing_is_allowed(setup: Setup) -> Iterator[Finding]:
+    for name in setup.shared_arenas:
+        if native_entries(setup.session).get(SHARE_ALLOCATORS, "1") != "1":
+            predicate = f"keeps the session from the arena that {name} asks for"
+            yield error(Code.CONFLICTING_OPTIONS, setup.entry_key(SHARE_ALLOCATORS), predicate, _ONE_OF_THE_TWO)
+    if CPU_ARENA in setup.shared_arenas and setup.session.enable_cpu_mem_arena is False:
+        predicate = f"is off, but {CPU_ARENA} asks for an arena"
+        yield error(Code.CONFLICTING_OPTIONS, "session.enable_cpu_mem_arena", predicate, _ONE_OF_THE_TWO)
+
+
+def cuda_arena(setup: Setup) -> Iterator[Finding]:
+    if CUDA_ARENA not in setup.shared_arenas:
+        return
+    cuda = setup.listed(CUDAProviderOptions)
+    for name, hint in _OF_CUDAS_OWN_ARENA.items():
+        if cuda and name in cuda.options:
+            predicate = f"is for the session's own memory, which {CUDA_ARENA} replaces"
+            yield warning(Code.IGNORED_OPTION, setup.option_key(cuda, name), predicate, hint)
+    for key in capture_switches(setup, GPUProviderOptions):
+        predicate = f"replays into memory that {CUDA_ARENA} has since lent to other sessions, which corrupts results"
+        yield error(Code.GRAPH_CAPTURE, key, predicate, _ONE_OF_THE_TWO)

@@ -1,0 +1,92 @@
+"""Binding: buffers tied to a session's inputs and outputs through one IOBinding."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from epconfig.errors import BindingError
+from epconfig.execution.buffers import Buffer, copied, of_value
+from epconfig.execution.run_options import RunOptions
+from epconfig.execution.target import NO_OPTIONS, Target, run_failure
+from epconfig.model.elements import BFLOAT16
+from epconfig.model.ports import Port
+from epconfig.runtime.failures import cause_of
+from epconfig.runtime.installed import onnxruntime
+from epconfig.runtime.memory import Device
+
+Destinations = Mapping[str, Buffer | Device]
+"""For each output, the buffer to write it to, or the device to make it on."""
+
+
+class Binding:
+    """It holds every buffer for as long as native code can reach it, and not its session, which may hold it."""
+
+    def __init__(self, target: Target, inputs: Mapping[str, Buffer], outputs: Destinations) -> None:
+        self.native = target.session.io_binding()
+        self.inputs = inputs
+        self.written = {name: buffer for name, buffer in outputs.items() if isinstance(buffer, Buffer)}
+        self._made = {name: device for name, device in outputs.items() if isinstance(device, Device)}
+        self._is_stale = False
+        self.has_gpu_buffers = any(each.device != Device.CPU for each in (*inputs.values(), *self.written.values()))
+        self._bind_inputs(target)
+        for name, buffer in self.written.items():
+            _natively(self.native.bind_ortvalue_output, target.signature.outputs[name], buffer.value)
+
+    def run(self, target: Target, options: RunOptions, *, skips_capture: bool = False) -> dict[str, Buffer]:
+        """Gives the outputs that onnxruntime made, which no later run touches."""
+        # onnxruntime copies an input to the device that reads it when it is bound, and not when it is run.
+        if self._is_stale:
+            self._bind_inputs(target)
+        self._is_stale = not target.is_cpu_only
+        # It would take its last results for buffers, and write over them.
+        for name, device in self._made.items():
+            self.native.bind_output(name, device.type, device.id)
+        self.launch(target, options, skips_capture=skips_capture)
+        if not self._made:
+            return {}
+        values = self.native.get_outputs()[len(self.written) :]
+        made = zip(self._made.items(), values, strict=True)
+        return {name: _result(value, target.signature.outputs[name], device) for (name, device), value in made}
+
+    def launch(self, target: Target, options: RunOptions, *, skips_capture: bool = False) -> None:
+        """Run on what is bound."""
+        native_options = target.native_options(options, skips_capture=skips_capture)
+        try:
+            if self.has_gpu_buffers:  # Whatever filled them, or still reads them, is on another stream.
+                self.native.synchronize_inputs()
+            target.session.run_with_iobinding(self.native, native_options)
+        except Exception as failure:
+            raise run_failure(failure, options, list(self.written)) from failure
+
+    def launcher(self, target: Target) -> Callable[[], None]:
+        """`launch` with no options, for the CPU. It skips the Python wrapper, which checks only WebGPU's capture."""
+        run, native = target.session._sess.run_with_iobinding, self.native._iobinding
+
+        def launch() -> None:
+            try:
+                run(native, None)
+            except Exception as failure:
+                raise run_failure(failure, NO_OPTIONS, list(self.written)) from failure
+
+        return launch
+
+    def _bind_inputs(self, target: Target) -> None:
+        for name, buffer in self.inputs.items():
+            _natively(self.native.bind_ortvalue_input, target.signature.inputs[name], buffer.value)
+
+
+def _natively(bind: Any, port: Port, value: Any) -> None:
+    try:
+        bind(port.name, value)
+    except Exception as failure:
+        raise BindingError(f"{port} cannot be bound: {cause_of(failure)}") from failure
+
+
+def _result(value: Any, port: Port, device: Device) -> Buffer:
+    """Older releases give a reference to the binding's own slot, which the next binding of that output refills."""
+    assert port.dtype is not None
+    if device != Device.CPU:
+        return of_value(value, port.dtype, device)
+    if port.dtype == BFLOAT16:
+        return copied(of_value(value, port.dtype, device), device, port)
+    array = value.numpy()  # It shares the memory, and holds it by itself.
+    return Buffer(array, onnxruntime.OrtValue.ortvalue_from_numpy(array), port.dtype, array.shape, device, array)

@@ -1,0 +1,216 @@
+"""Buffer: a tensor in memory that onnxruntime can read or write, whatever the caller gave it as."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from epconfig.errors import BindingError
+from epconfig.model.elements import BFLOAT16, ONNX_BFLOAT16, dtype_of, is_numeric
+from epconfig.model.ports import Port, Shape
+from epconfig.options.releases import Release
+from epconfig.runtime.failures import cause_of
+from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
+from epconfig.runtime.memory import Device
+
+OrtValue = onnxruntime.OrtValue
+
+_DLPACK_ON_HOST = (1, 3)  # Ordinary and pinned memory
+_DLPACK_ON_CUDA = 2
+_NATIVE_DLPACK_FROM = Release(1, 22)
+_NATIVE_COPIES_FROM = Release(1, 26)
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    source: Any
+    """What the caller gave, or is to get. Holding it keeps the memory alive."""
+    value: Any
+    """The OrtValue over that memory."""
+    dtype: np.dtype[Any]
+    shape: Shape
+    device: Device
+    array: Any = None
+    """A numpy view of it, on the CPU."""
+
+    @property
+    def span(self) -> range:
+        """Its addresses. A WebGPU buffer has only a handle."""
+        size = prod(self.shape) * self.dtype.itemsize
+        start: int = self.value.data_ptr() if size else 0
+        return range(start, start + (min(size, 1) if self.device.type == "webgpu" else size))
+
+
+def buffer_of(source: Any, port: Port, *, is_shared: bool, gpu: Device) -> Buffer:
+    """A shared buffer is the caller's own memory or an error; another may be a copy. `gpu` is the session's."""
+    is_written = port.role == "output"
+    if isinstance(source, np.ndarray | np.generic):
+        is_writable = isinstance(source, np.ndarray) and source.flags.writeable
+        buffer = _of_array(source, np.asarray(source), port, is_shared)
+    elif isinstance(source, OrtValue):
+        buffer, is_writable = _of_ort_value(source, port, gpu)
+    elif hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__"):
+        buffer, is_writable = _of_dlpack(source, port, is_shared)
+    else:
+        raise BindingError(f"{port} must be a numpy array, an OrtValue or a DLPack tensor, not {type(source).__name__}")
+    if is_written and not is_writable:
+        raise BindingError(f"{port} is read-only")
+    return buffer
+
+
+def _of_array(source: Any, array: Any, port: Port, is_shared: bool) -> Buffer:
+    _check_elements(array.dtype, port)
+    if is_shared and isinstance(source, np.generic):
+        raise BindingError(f"{port} is a numpy scalar, which has no memory to share: use an array of shape ()")
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        if is_shared:
+            flaw = "aligned" if array.flags.c_contiguous else "C-contiguous"
+            raise BindingError(f"{port} is not {flaw}, so onnxruntime cannot work in its memory: use a copy of it")
+        array = array.copy(order="C")
+    # A view, so that a later change of the caller's shape or dtype attribute is none of ours.
+    return _on_host(source, array.view(), port)
+
+
+def _check_elements(dtype: np.dtype[Any], port: Port) -> None:
+    if not dtype.isnative:
+        raise BindingError(f"{port} has the other byte order ({dtype.str}): convert it with astype('{dtype.name}')")
+    port.check_dtype(dtype)
+
+
+def _on_host(source: Any, array: Any, port: Port) -> Buffer:
+    if array.dtype != BFLOAT16:
+        value = OrtValue.ortvalue_from_numpy(array)
+    elif hasattr(OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+        value = OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), ONNX_BFLOAT16)
+    else:
+        raise BindingError(f"{port} is bfloat16, which onnxruntime {VERSION} cannot take from Python: upgrade it")
+    return Buffer(source, value, array.dtype, array.shape, Device.CPU, array)
+
+
+def _of_ort_value(value: Any, port: Port, gpu: Device) -> tuple[Buffer, bool]:
+    dtype = dtype_of(value.data_type()) if value.has_value() and value.is_tensor() else None
+    if dtype is None or not is_numeric(dtype):
+        raise BindingError(f"{port} must be a {port.type}, but this OrtValue holds none")
+    # onnxruntime wraps an array without a look at its byte order or its flags.
+    wrapped = getattr(value, "_numpy_obj", None)
+    is_wrapper = isinstance(wrapped, np.ndarray) and wrapped.ctypes.data == value.data_ptr()
+    _check_elements(wrapped.dtype if isinstance(wrapped, np.ndarray) and not wrapped.dtype.isnative else dtype, port)
+    is_writable = not is_wrapper or value._numpy_obj.flags.writeable
+    return of_value(value, dtype, _device_of(value, port, gpu)), is_writable
+
+
+def _device_of(value: Any, port: Port, gpu: Device) -> Device:
+    kind = value.device_name()
+    if kind == "cuda" and RELEASE >= _NATIVE_DLPACK_FROM:
+        return Device(kind, value._get_c_value().__dlpack_device__()[1])
+    if kind not in ("cpu", "cuda", "webgpu"):
+        raise BindingError(f"{port} is on {kind}, whose memory epconfig cannot bind: copy it to the CPU")
+    return gpu if kind == gpu.type else Device(kind)  # Nothing more can be asked.
+
+
+def _of_dlpack(source: Any, port: Port, is_shared: bool) -> tuple[Buffer, bool]:
+    try:
+        kind, number = source.__dlpack_device__()
+        if kind in _DLPACK_ON_HOST:
+            with suppress(RuntimeError, BufferError):  # numpy lacks bfloat16. Any other cause comes up again below.
+                array = np.from_dlpack(source)
+                buffer = _of_array(source, array, port, is_shared)
+                is_writable = array.flags.writeable or _exports_unflagged(source)
+                if is_writable and not buffer.array.flags.writeable:
+                    buffer.array = _view(buffer.value, buffer.dtype, buffer.shape)
+                return buffer, is_writable
+        elif kind != _DLPACK_ON_CUDA:
+            raise BindingError(f"{port} is on a device that onnxruntime cannot share (DLPack type {int(kind)})")
+        capsule = source.__dlpack__()
+        if RELEASE < _NATIVE_DLPACK_FROM:
+            raise BindingError(f"{port} needs onnxruntime {_NATIVE_DLPACK_FROM} or later to go through DLPack")
+        value = OrtValue(onnxruntime.capi._pybind_state.OrtValue.from_dlpack(capsule))
+    except BindingError:
+        raise
+    except Exception as failure:
+        raise BindingError(f"{port} cannot be shared through DLPack: {cause_of(failure)}") from failure
+    buffer, _ = _of_ort_value(value, port, Device("cuda", number) if kind == _DLPACK_ON_CUDA else Device.CPU)
+    buffer.source = source
+    return buffer, True
+
+
+def _exports_unflagged(source: Any) -> bool:
+    """Older DLPack has no read-only flag: such a tensor refuses to be exported. numpy then marks every view so."""
+    try:
+        source.__dlpack__()
+    except BufferError:
+        return False
+    return True
+
+
+def of_value(value: Any, dtype: np.dtype[Any], device: Device) -> Buffer:
+    shape = tuple(value.shape())
+    return Buffer(value, value, dtype, shape, device, _view(value, dtype, shape) if device == Device.CPU else None)
+
+
+class _Memory:
+    """Offers an OrtValue's memory to numpy, and keeps it alive for the array."""
+
+    def __init__(self, value: Any, dtype: np.dtype[Any], shape: Shape) -> None:
+        self.value = value
+        self.__array_interface__ = {"data": (value.data_ptr(), False), "shape": shape, "typestr": f"|V{dtype.itemsize}"}
+
+
+def _view(value: Any, dtype: np.dtype[Any], shape: Shape) -> Any:
+    """OrtValue.numpy() copies in some releases, and knows no bfloat16."""
+    return np.asarray(_Memory(value, dtype, shape)).view(dtype) if prod(shape) else np.empty(shape, dtype)
+
+
+def allocate(port: Port, shape: Shape, dtype: np.dtype[Any], device: Device) -> Buffer:
+    """Outside any session's arena, so that no run's scratch memory can fall on it."""
+    if device == Device.CPU:
+        array = np.empty(shape, dtype)
+        return _on_host(array, array, port)
+    element = ONNX_BFLOAT16 if dtype == BFLOAT16 else dtype.type
+    try:
+        return of_value(OrtValue.ortvalue_from_shape_and_type(shape, element, device.type, device.id), dtype, device)
+    except Exception as failure:
+        raise BindingError(f"{port} cannot be allocated on {device}: {cause_of(failure)}") from failure
+
+
+def copy_into(target: Buffer, source: Buffer, port: Port) -> None:
+    if target.shape != source.shape:
+        raise BindingError(f"{port} has the shape {list(source.shape)}, but its buffer has {list(target.shape)}")
+    if not prod(source.shape):
+        return
+    try:
+        if target.array is not None and source.array is not None:
+            np.copyto(target.array, source.array)
+        elif RELEASE >= _NATIVE_COPIES_FROM:  # The Python wrapper would refuse to copy between the CPU and WebGPU.
+            target.value._get_c_value().update_inplace(source.value._get_c_value())
+        elif target.array is not None:
+            np.copyto(target.array, source.value.numpy())
+        else:
+            target.value.update_inplace(source.value.numpy() if source.array is None else source.array)
+    except Exception as failure:
+        route = f"from {source.device} to {target.device}"
+        raise BindingError(f"{port} cannot be copied {route}: {cause_of(failure)}") from failure
+
+
+def copied(source: Buffer, device: Device, port: Port) -> Buffer:
+    copy = allocate(port, source.shape, source.dtype, device)
+    copy_into(copy, source, port)
+    return copy
+
+
+def check_apart(buffers: Iterable[tuple[Port, Buffer]]) -> None:
+    """Inputs may share memory with each other, but an output with nothing."""
+    spans = [(buffer.device, span, port) for port, buffer in buffers if (span := buffer.span)]
+    # How far the earlier buffers of each device and role reach, and which one does.
+    reach: dict[tuple[Device, str], tuple[int, Port]] = {}
+    for device, span, port in sorted(spans, key=lambda item: item[1].start):
+        for role in ("input", "output") if port.role == "output" else ("output",):
+            end, other = reach.get((device, role), (0, port))
+            if span.start < end:
+                output, other = (port, other) if port.role == "output" else (other, port)
+                raise BindingError(f"{output} overlaps {other} in memory: give it a buffer of its own")
+        if span.stop > reach.get((device, port.role), (0, port))[0]:
+            reach[device, port.role] = (span.stop, port)

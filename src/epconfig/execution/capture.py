@@ -1,0 +1,105 @@
+"""Graph capture. A replay reads and writes the addresses of the recorded run, whatever has been bound since."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from epconfig.errors import BindingError
+from epconfig.execution.binding import Binding, Destinations
+from epconfig.execution.buffers import Buffer, copied, copy_into
+from epconfig.execution.run_options import NOT_CAPTURED, RunOptions
+from epconfig.execution.target import Target
+from epconfig.runtime.memory import Device
+
+# A recording belongs to its session, whichever Executor made it.
+_graphs: "WeakKeyDictionary[Any, tuple[object, dict[int, _Graph]]]" = WeakKeyDictionary()
+
+
+def run_captured(
+    target: Target, inputs: Mapping[str, Buffer], outputs: Destinations, options: RunOptions
+) -> dict[str, Buffer]:
+    """Fills the buffers among `outputs`, and gives new ones for the rest. The caller holds the target's lock."""
+    if options.graph_id == NOT_CAPTURED:
+        binding = Binding(target, inputs, outputs)
+        results = binding.run(
+            target, options
+        )  # Those on the device lie in the arena, where replays have their scratch.
+    else:
+        graph = _graph_for(target, inputs, options)
+        binding, results = graph.binding, graph.replay(target, inputs, options)
+    made = {}
+    for name in results.keys() & outputs.keys():
+        port, destination = target.signature.outputs[name], outputs[name]
+        if isinstance(destination, Buffer):
+            copy_into(destination, results[name], port)
+        else:
+            made[name] = copied(results[name], destination, port)
+    binding.native.synchronize_outputs()  # A copy within a CUDA device returns before it is done.
+    return made
+
+
+def _graph_for(target: Target, inputs: Mapping[str, Buffer], options: RunOptions) -> "_Graph":
+    native, graphs = _graphs.get(target.session, (None, {}))
+    if native is not target.session._sess:  # set_providers() starts afresh.
+        graphs = {}
+        _graphs[target.session] = (target.session._sess, graphs)
+    if options.graph_id not in graphs:
+        graphs[options.graph_id] = _Graph(target, inputs, options)
+    return graphs[options.graph_id]
+
+
+class _Graph:
+    """The buffers of one recording. They are ours, so that nothing a caller holds is ever replayed into."""
+
+    def __init__(self, target: Target, inputs: Mapping[str, Buffer], options: RunOptions) -> None:
+        session, ports = target.session, target.signature
+        read_on_cpu = _on_cpu(session.get_inputs(), getattr(session, "get_input_memory_infos", list)())
+        made_on_cpu = _on_cpu(session.get_outputs(), getattr(session, "get_output_memory_infos", list)())
+        fixed = {name: copied(buffer, target.device, ports.inputs[name]) for name, buffer in inputs.items()}
+        self._recorded = {
+            name: copied(inputs[name], Device.CPU, ports.inputs[name]).array.tobytes()
+            for name in read_on_cpu & inputs.keys()
+        }
+        # A replay writes only the outputs that were recorded, so all are. An ordinary run shows their shapes.
+        names = [name for name in ports.outputs if name not in inputs]
+        trial = Binding(target, fixed, dict.fromkeys(names, target.device))
+        self._results = trial.run(target, options, skips_capture=True)
+        # What the CPU makes follows from the shapes, and its upload must not be recorded: its source will be gone.
+        recorded = {name: buffer for name, buffer in self._results.items() if name not in made_on_cpu}
+        self._is_constant = not recorded
+        self.binding = Binding(target, fixed, recorded)
+
+    def replay(self, target: Target, inputs: Mapping[str, Buffer], options: RunOptions) -> dict[str, Buffer]:
+        fixed = self.binding.inputs
+        remedy = f"use another graph_id for it, or {NOT_CAPTURED} to run without capture"
+        for name in sorted(inputs.keys() ^ fixed.keys()):
+            then, now = ("fed", "is not") if name in fixed else ("not fed", "is")
+            raise BindingError(f"input {name} was {then} when the graph was captured, but now it {now}: {remedy}")
+        for name, buffer in inputs.items():
+            port = target.signature.inputs[name]
+            if buffer.shape != fixed[name].shape:
+                raise BindingError(
+                    f"{port} has the shape {list(buffer.shape)}, but the graph was captured with "
+                    f"{list(fixed[name].shape)}: {remedy}"
+                )
+            if name not in self._recorded:
+                copy_into(fixed[name], buffer, port)
+            elif copied(buffer, Device.CPU, port).array.tobytes() != self._recorded[name] and _is_read(target, name):
+                raise BindingError(
+                    f"{port} has a new value, but it is read on the CPU, so the captured graph holds the old one: "
+                    + remedy
+                )
+        if not self._is_constant:
+            self.binding.launch(target, options)
+        return self._results
+
+
+def _on_cpu(tensors: list[Any], memory: list[Any]) -> set[str]:
+    """Empty before onnxruntime 1.23, which does not say."""
+    return {tensor.name for tensor, info in zip(tensors, memory, strict=False) if info.name in ("Cpu", "CudaPinned")}
+
+
+def _is_read(target: Target, name: str) -> bool:
+    """An input that no node reads is reported as on the CPU too."""
+    declared = target.declared(name)
+    return declared is None or declared.feeds_kernels

@@ -1,0 +1,73 @@
+"""Executor. It imports onnxruntime only once it is given a session."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from epconfig.errors import BindingError
+from epconfig.execution.run_options import RunOptions
+from epconfig.runtime.memory import Device
+
+if TYPE_CHECKING:
+    import numpy as np
+
+FetchAllocator = Callable[[tuple[int, ...], "np.dtype[Any]", Device], Any]
+
+
+class Executor:
+    """Runs any InferenceSession in the caller's buffers, from any number of threads."""
+
+    def __init__(self, session: Any) -> None:
+        from epconfig.execution.target import Target
+
+        self._target = Target(session)
+        self._unforeseeable: frozenset[str] = frozenset()
+
+    @property
+    def device(self) -> Device:
+        """Where the session's first provider keeps its tensors."""
+        return self._target.device
+
+    def execute(
+        self,
+        feeds: Mapping[str, Any],
+        fetches: Iterable[str] | Mapping[str, Any] | None = None,
+        fetch_allocators: Mapping[str, FetchAllocator] | None = None,
+        *,
+        options: RunOptions | None = None,
+    ) -> list[Any]:
+        """Run once, and give the fetches in order: all the outputs by default.
+
+        As a mapping, `fetches` says where each goes: into a buffer, onto a `Device` as an OrtValue, or, for None,
+        into a new numpy array. An allocator gets the shape, dtype and device, and gives a buffer or None.
+        """
+        from epconfig.execution.plan import Plan
+        from epconfig.execution.target import MisfitOutputError
+
+        target = self._target
+        target.check_usable()
+        allocators = {} if fetch_allocators is None else fetch_allocators
+        for argument, by_name in (("feeds", feeds), ("fetch_allocators", allocators)):
+            if not isinstance(by_name, Mapping):
+                raise BindingError(f"{argument} must be a mapping by tensor name, not {type(by_name).__name__}")
+        names = self._names(fetches)
+        destinations = fetches if isinstance(fetches, Mapping) else dict.fromkeys(names)
+        plan = Plan(target, feeds, destinations, allocators, unforeseeable=self._unforeseeable)
+        try:
+            results = plan.run(options)
+        except MisfitOutputError:
+            if not plan.foreseen:
+                raise
+            # The model declares a shape that it does not give. Its allocators must wait for the real one.
+            results = Plan(target, feeds, destinations, allocators, unforeseeable=plan.foreseen).run(options)
+            self._unforeseeable |= plan.foreseen.keys()
+        return [results[name] for name in names]
+
+    def _names(self, fetches: Iterable[str] | None) -> list[str]:
+        signature = self._target.signature
+        if fetches is None:
+            return list(signature.outputs)
+        if isinstance(fetches, str | set | frozenset) or not isinstance(fetches, Iterable):
+            raise BindingError(f"fetches must be a list of output names, not {fetches!r}")
+        if names := [signature.output(name).name for name in fetches]:
+            return names
+        raise BindingError("fetches is empty: name an output, or pass None for all")

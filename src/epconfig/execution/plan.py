@@ -1,0 +1,207 @@
+"""Plan: feeds and fetches that have been checked, and that can then run any number of times."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from epconfig.errors import BindingError
+from epconfig.execution.binding import Binding
+from epconfig.execution.buffers import Buffer, check_apart, copied, copy_into
+from epconfig.execution.capture import run_captured
+from epconfig.execution.run_options import RunOptions
+from epconfig.execution.target import Target, run_failure
+from epconfig.model.elements import STRING, is_numeric
+from epconfig.model.ports import Port, Shape, Sizes, check_given
+from epconfig.runtime.memory import Device, MemoryInfo
+
+
+@dataclass(slots=True)
+class _Fetch:
+    port: Port
+    buffer: Buffer | None = None
+    device: Device | None = None
+    """Where it stays as an OrtValue, if it gets no buffer. None makes it a numpy array."""
+    allocator: Callable[..., Any] | None = None
+    """One that must wait for the run to show the shape."""
+    is_direct: bool = False
+    """onnxruntime writes in the buffer itself."""
+
+
+class Plan:
+    def __init__(
+        self,
+        target: Target,
+        feeds: Mapping[str, Any],
+        fetches: Mapping[str, Any],
+        allocators: Mapping[str, Callable[..., Any]],
+        *,
+        shares_feeds: bool = False,
+        unforeseeable: Iterable[str] = (),
+    ) -> None:
+        """`unforeseeable` names outputs whose declared shapes are not to be trusted."""
+        self._target = target
+        self._sizes: Sizes = {}
+        self._inputs: dict[str, Buffer] = {}
+        self._other_feeds: dict[str, Any] = {}
+        for name, source in feeds.items():
+            self._feed(target.signature.input(name), source, shares_feeds)
+        given = self._inputs.keys() | self._other_feeds.keys()
+        check_given(target.signature.required, given, "every run needs all of the model's inputs")
+        self._fetches = {name: self._fetch(target.signature.output(name), to) for name, to in fetches.items()}
+        self.foreseen: dict[str, Shape] = {}
+        """The shape that each allocator was given before the run."""
+        for name, allocator in allocators.items():
+            self._allocate(name, allocator, is_trusted=name not in unforeseeable)
+        self._check_apart()
+        self._needs_plain_run = bool(self._other_feeds) or not all(
+            port.is_bindable for port in (*map(target.signature.input, given), *map(target.signature.output, fetches))
+        )
+        if self._needs_plain_run and target.capturing_provider:
+            raise BindingError(
+                "graph capture takes only tensors of numbers, but this model has other inputs or outputs"
+            )
+        # onnxruntime hands an input back as the output of the same name, and leaves that output's buffer unwritten.
+        self._outputs = {
+            name: fetch.buffer if fetch.buffer and fetch.is_direct else self._made_on(fetch)
+            for name, fetch in self._fetches.items()
+            if name not in self._inputs
+        }
+        self._binding: Binding | None = None
+
+    def run(self, options: RunOptions | None) -> dict[str, Any]:
+        """Each fetch, as the caller is to get it."""
+        target = self._target
+        options = target.check_options(options)
+        with target.lock:
+            made: Mapping[str, Any]
+            if not self._outputs:
+                made = {}
+            elif self._needs_plain_run:
+                made = self._run_plainly(options)
+            elif target.capturing_provider:
+                made = run_captured(target, self._inputs, self._outputs, options)
+            else:
+                self._binding = self._binding or Binding(target, self._inputs, self._outputs)
+                made = self._binding.run(target, options)
+            return {name: self._deliver(fetch, made.get(name)) for name, fetch in self._fetches.items()}
+
+    def shortcut(self) -> Callable[[], None] | None:
+        """`run` with no options, where that is nothing but the native call: with direct buffers, on the CPU."""
+        is_direct = all(fetch.is_direct for fetch in self._fetches.values())
+        if self._outputs and is_direct and self._target.is_cpu_only and not self._needs_plain_run:
+            self._binding = self._binding or Binding(self._target, self._inputs, self._outputs)
+            return self._binding.launcher(self._target)
+        return None
+
+    def _feed(self, port: Port, source: Any, is_shared: bool) -> None:
+        if source is None and port.is_optional:
+            return
+        if is_numeric(port.dtype):
+            buffer = self._inputs[port.name] = self._target.buffer(source, port, is_shared=is_shared)
+            port.check_shape(buffer.shape, self._sizes)
+            # onnxruntime checks no scalar's shape, and broadcasts whatever it gets.
+            declared = self._target.declared(port.name) if port.dims is None and prod(buffer.shape) != 1 else None
+            if declared and declared.dimensions == ():
+                raise BindingError(f"{port} must be a scalar, not of the shape {list(buffer.shape)}")
+            return
+        if port.dtype == STRING:
+            source = np.asarray(source, STRING)
+            if not all(isinstance(item, str) for item in source.flat):
+                raise BindingError(f"{port} must hold only str")
+            port.check_shape(source.shape, self._sizes)
+        self._other_feeds[port.name] = source
+
+    def _fetch(self, port: Port, destination: Any) -> _Fetch:
+        fetch = _Fetch(port)
+        if destination is None:
+            return fetch
+        _check_numeric(port)
+        if isinstance(destination, Device | MemoryInfo):
+            fetch.device = destination.device if isinstance(destination, MemoryInfo) else destination
+            self._target.check_device(port, fetch.device)
+        else:
+            self._give(fetch, self._target.buffer(destination, port, is_shared=True))
+        return fetch
+
+    def _give(self, fetch: _Fetch, buffer: Buffer) -> None:
+        port = fetch.port
+        # A copy, as only inputs settle a dimension: two outputs' names for theirs are often made up.
+        port.check_shape(buffer.shape, dict(self._sizes))
+        fetch.buffer = buffer
+        # Across devices, older releases compare only the number of elements.
+        is_checked = buffer.device == self._target.device or port.shape_for(self._sizes) is not None
+        fetch.is_direct = is_checked and port.name not in self._inputs
+
+    def _allocate(self, name: str, allocator: Callable[..., Any], *, is_trusted: bool) -> None:
+        port = self._target.signature.output(name)
+        fetch = self._fetches.get(name)
+        if fetch is None or fetch.buffer:
+            raise BindingError(f"{port} has an allocator, but {'also a buffer' if fetch else 'is not fetched'}")
+        if not callable(allocator):
+            raise BindingError(f"{port} needs an allocator that can be called, not {type(allocator).__name__}")
+        _check_numeric(port)
+        shape = port.shape_for(self._sizes) if is_trusted else None
+        if shape is None or name in self._inputs:
+            fetch.allocator = allocator
+        elif buffer := self._ask(allocator, fetch, shape):
+            self._give(fetch, buffer)
+            self.foreseen[name] = shape
+
+    def _ask(self, allocator: Callable[..., Any], fetch: _Fetch, shape: Shape) -> Buffer | None:
+        source = allocator(shape, fetch.port.dtype, fetch.device or self._target.device)
+        if source is None:
+            return None
+        buffer = self._target.buffer(source, fetch.port, is_shared=True)
+        if buffer.shape != shape:
+            raise BindingError(f"{fetch.port} has the shape {list(shape)}, but its allocator gave {list(buffer.shape)}")
+        return buffer
+
+    def _check_apart(self) -> None:
+        if written := [(fetch.port, fetch.buffer) for fetch in self._fetches.values() if fetch.buffer]:
+            check_apart(
+                [*((self._target.signature.inputs[name], each) for name, each in self._inputs.items()), *written]
+            )
+
+    def _made_on(self, fetch: _Fetch) -> Device:
+        if fetch.buffer:
+            return fetch.buffer.device
+        return fetch.device or (self._target.device if fetch.allocator else Device.CPU)
+
+    def _run_plainly(self, options: RunOptions) -> dict[str, Any]:
+        """An IOBinding takes no strings, sequences or maps."""
+        target = self._target
+        feeds = {name: buffer.value for name, buffer in self._inputs.items()} | self._other_feeds
+        try:
+            results = target.session.run(list(self._outputs), feeds, target.native_options(options))
+        except Exception as failure:
+            raise run_failure(failure, options, []) from failure
+        made = dict(zip(self._outputs, results, strict=True))
+        for name, result in made.items():
+            if is_numeric((port := self._fetches[name].port).dtype) and result is not None:
+                made[name] = target.buffer(result, port, is_shared=False)
+        return made
+
+    def _deliver(self, fetch: _Fetch, made: Any) -> Any:
+        port = fetch.port
+        is_feed = port.name in self._inputs
+        result = self._inputs[port.name] if is_feed else made
+        if not isinstance(result, Buffer):
+            return fetch.buffer.source if fetch.buffer and fetch.is_direct and not self._needs_plain_run else result
+        if fetch.allocator and (buffer := self._ask(fetch.allocator, fetch, result.shape)):
+            fetch.buffer = buffer
+            self._check_apart()
+        if fetch.buffer:
+            copy_into(fetch.buffer, result, port)
+            return fetch.buffer.source
+        device = fetch.device or Device.CPU
+        if is_feed or result.device != device:
+            result = copied(result, device, port)
+        return result.value if fetch.device else result.array
+
+
+def _check_numeric(port: Port) -> None:
+    if not is_numeric(port.dtype):
+        raise BindingError(f"{port} is a {port.type}, which has no buffer or device: fetch it by name alone")

@@ -1,0 +1,74 @@
+"""RunOptions. It imports onnxruntime only when a run needs it."""
+
+import threading
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from epconfig.options.kinds import Boolean, Text, Whole, parse_fields
+
+NOT_CAPTURED = -1
+
+_KINDS = {
+    "tag": Text(),
+    "log_severity_level": Whole(0, 4),
+    "log_verbosity_level": Whole(),
+    "shrink_arenas": Boolean(),
+    "graph_id": Whole(NOT_CAPTURED),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class RunOptions:
+    """Settings for single runs, and the way to cancel them. Any number of runs and threads may use one."""
+
+    _: KW_ONLY
+    tag: str | None = None
+    """A label for the run's log lines."""
+    log_severity_level: int | None = None
+    """The least severe log line to show, from 0 (verbose) to 4 (fatal). By default, the session's."""
+    log_verbosity_level: int | None = None
+    shrink_arenas: bool = False
+    """After the run, give the session's unused arena memory back."""
+    graph_id: int = 0
+    """Under graph capture, which recording to use: each id keeps its own shapes. -1 runs without one."""
+
+    _cancelled: threading.Event = field(default_factory=threading.Event, init=False, repr=False)
+    _native: dict[tuple[tuple[str, str], ...], Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        chosen = {each.name for each in fields(self) if getattr(self, each.name) is not each.default}
+        parse_fields(self, {name: kind.parse for name, kind in _KINDS.items() if name in chosen})
+
+    def cancel(self) -> None:
+        """From any thread: stop each run with these options at its next node, and refuse later ones."""
+        self._cancelled.set()
+        for native in list(self._native.values()):
+            native.terminate = True
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is not cancelled, and cannot cancel the original's runs."""
+        return partial(type(self), **{name: getattr(self, name) for name in _KINDS}), ()
+
+
+def native_options(options: RunOptions, entries: dict[str, str]) -> Any:
+    """The entries depend on the session, so there can be several native objects to cancel."""
+    key = tuple(entries.items())
+    if key not in options._native:
+        from epconfig.runtime.installed import onnxruntime
+
+        native = onnxruntime.RunOptions()
+        native.logid = options.tag or ""
+        for name in ("log_severity_level", "log_verbosity_level"):
+            if (level := getattr(options, name)) is not None:
+                setattr(native, name, level)
+        for name, text in key:
+            native.add_run_config_entry(name, text)
+        options._native.setdefault(key, native)
+    if options.cancelled:  # cancel() may have come before this object was listed.
+        options._native[key].terminate = True
+    return options._native[key]

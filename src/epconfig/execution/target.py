@@ -1,0 +1,148 @@
+"""Target: a session, with what running it in buffers depends on."""
+
+import re
+import threading
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from epconfig.codes import Code
+from epconfig.config.schema import PROVIDERS
+from epconfig.errors import BindingError, ConfigError, EpconfigError, ModelError, RunCancelledError, error
+from epconfig.execution.buffers import Buffer, buffer_of
+from epconfig.execution.run_options import NOT_CAPTURED, RunOptions, native_options
+from epconfig.execution.signature import Signature
+from epconfig.model.data import ModelData
+from epconfig.model.inspection import Inspection
+from epconfig.model.ports import Port
+from epconfig.options.names import either
+from epconfig.options.provider import capture_switch
+from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.runtime import forks, webgpu
+from epconfig.runtime.failures import cause_of
+from epconfig.runtime.installed import VERSION, onnxruntime
+from epconfig.runtime.memory import AllocatorType, Device, memory_infos
+
+if TYPE_CHECKING:
+    from epconfig.model.graph import Input
+
+NO_OPTIONS = RunOptions()
+_MISFIT_OUTPUT = re.compile(
+    "OrtValue shape verification failed|the computed output shape|Got invalid dimensions for output"
+    "|Invalid rank for output"
+)
+
+# All WebGPU sessions record commands on one device, and onnxruntime guards only the runs of each.
+_WEBGPU_LOCK = threading.RLock()
+_capture_locks: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
+
+
+class MisfitOutputError(BindingError):
+    """A node's result has another shape than the buffer that was bound for it."""
+
+
+class Target:
+    def __init__(self, session: Any) -> None:
+        if not isinstance(session, onnxruntime.InferenceSession):
+            raise BindingError(f"an Executor needs an InferenceSession, not {type(session).__name__}")
+        self.session, self.guard = session, forks.watch(session)
+        self._native = session._sess  # An IOBinding points at it, and set_providers() would free it.
+        self.signature = Signature(session)
+        self._memory = list(memory_infos(session).values())
+        is_webgpu = any(memory.device.type == "webgpu" for memory in self._memory)
+        # Earlier releases have no WebGPU tensors in Python.
+        has_tensors = hasattr(session, "create_ortvalue_from_shape_and_type")
+        devices = [memory.device for memory in self._memory if has_tensors or memory.device.type != "webgpu"]
+        self.devices = tuple(dict.fromkeys([*devices, Device.CPU]))
+        self.device = self.devices[0]
+        self.is_cpu_only = len(self._memory) == 1
+        self.capturing_provider = _capturing_provider(session)
+        if self.capturing_provider and self.device == Device.CPU:
+            raise BindingError(
+                f"graph capture on {self.capturing_provider} needs tensors on its device, which this session of "
+                f"onnxruntime {VERSION} cannot make: list that provider first, or upgrade onnxruntime"
+            )
+        self.lock: AbstractContextManager[object] = nullcontext()
+        if is_webgpu:
+            self.lock = _WEBGPU_LOCK
+        elif self.capturing_provider:
+            self.lock = _capture_locks.setdefault(session, threading.RLock())
+
+    def check_usable(self) -> None:
+        if self.guard.refusal:
+            raise BindingError(self.guard.refusal)
+        if self.session._sess is not self._native:
+            raise BindingError("set_providers() has replaced the session: make a new Executor")
+
+    def check_device(self, port: Port, device: Device) -> None:
+        if device not in self.devices:
+            raise BindingError(f"{port} is on {device}, but the session works on {either(map(str, self.devices))}")
+
+    def buffer(self, source: Any, port: Port, *, is_shared: bool) -> Buffer:
+        buffer = buffer_of(source, port, is_shared=is_shared, gpu=self.device)
+        self.check_device(port, buffer.device)
+        return buffer
+
+    def declared(self, name: str) -> "Input | None":
+        """What only the graph says of an input. It is read for the rare tensor that the metadata leaves in doubt."""
+        return self._declared.get(name)
+
+    @cached_property
+    def _declared(self) -> "dict[str, Input]":
+        with suppress(ModelError, OSError):
+            graph = Inspection(ModelData(self.session._model_path, self.session._model_bytes)).graph
+            return graph.inputs if graph else {}
+        return {}
+
+    def check_options(self, options: RunOptions | None) -> RunOptions:
+        if options is None:
+            return NO_OPTIONS
+        if not isinstance(options, RunOptions):
+            raise TypeError(f"options must be epconfig.RunOptions, not {type(options).__module__}'s own")
+        if options.cancelled:
+            raise RunCancelledError("the run was cancelled before it began")
+        if options.shrink_arenas and self.capturing_provider:
+            predicate = "would free memory that a captured graph still writes to"
+            raise ConfigError([error(Code.GRAPH_CAPTURE, "shrink_arenas", predicate, "remove it")])
+        if options.graph_id > 0 and not self.capturing_provider:
+            predicate = "chooses a captured graph, but the session has no graph capture"
+            raise ConfigError([error(Code.GRAPH_CAPTURE, "graph_id", predicate, "turn that on, or remove this")])
+        if options.graph_id and self.capturing_provider == TensorRTProviderOptions.provider:
+            predicate = "is ignored by TensorRT, which replays its one graph for every run"
+            raise ConfigError([error(Code.GRAPH_CAPTURE, "graph_id", predicate, "use a session for each shape")])
+        return options
+
+    def native_options(self, options: RunOptions, *, skips_capture: bool = False) -> Any:
+        entries = {}
+        if graph_id := NOT_CAPTURED if skips_capture else options.graph_id:
+            entries["gpu_graph_id"] = str(graph_id)
+        if options.shrink_arenas:
+            arenas = {memory.device for memory in self._memory if memory.allocator_type is AllocatorType.ARENA}
+            names = (f"{'cpu' if device == Device.CPU else 'gpu'}:{device.id}" for device in sorted(arenas))
+            entries["memory.enable_memory_arena_shrinkage"] = ";".join(names)
+        return native_options(options, entries) if entries or options is not NO_OPTIONS else None
+
+
+def run_failure(failure: Exception, options: RunOptions, written: list[str]) -> EpconfigError:
+    """`written` names the outputs that were bound to buffers."""
+    cause = cause_of(failure)
+    if options.cancelled:
+        return RunCancelledError("the run was cancelled")
+    if written and _MISFIT_OUTPUT.search(cause):
+        named = [name for name in written if f"'{name}'" in cause or f": {name} " in cause] or written
+        return MisfitOutputError(f"output {either(named)} does not have the shape of its buffer: {cause}")
+    return ModelError(f"the model failed to run: {cause}")
+
+
+def _capturing_provider(session: Any) -> str | None:
+    """As in onnxruntime, the first that has it turned on."""
+    switches = {kind.provider: capture_switch(kind) for kind in PROVIDERS.values()}
+    for provider in session.get_providers():
+        if switch := switches.get(provider):
+            state = session.get_provider_options()[provider].get(switch)
+            with suppress(RuntimeError):  # It raises for an entry that is not set.
+                state = state or session.get_session_options().get_session_config_entry(webgpu.ENTRY_PREFIX + switch)
+            if state == "1":
+                return str(provider)
+    return None

@@ -1,0 +1,58 @@
+"""The inputs and outputs of a model at fixed shapes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from epconfig.errors import BindingError
+from epconfig.model.elements import onnx_type_of
+from epconfig.model.ports import Port, no_such
+
+
+@dataclass(frozen=True)
+class VariableProfile:
+    name: str
+    dtype: np.dtype[Any]
+    dims: tuple[int | None, ...] | None
+    """A size that only a run can show is None, and so is the whole if even the rank is unknown."""
+
+
+class _NoSuchVariableError(BindingError, KeyError):
+    __str__ = BindingError.__str__
+
+
+@dataclass(frozen=True)
+class VariableProfileTable(Mapping[str, VariableProfile]):
+    """Each variable's profile by name, inputs first. A `VariableProfileTableBuilder` makes one."""
+
+    inputs: tuple[VariableProfile, ...]
+    outputs: tuple[VariableProfile, ...]
+
+    @cached_property
+    def _by_name(self) -> dict[str, VariableProfile]:
+        return {profile.name: profile for profile in (*self.inputs, *self.outputs)}
+
+    def __getitem__(self, name: str) -> VariableProfile:
+        if not isinstance(name, str) or name not in self._by_name:
+            raise _NoSuchVariableError(*no_such("variable", name, self._by_name, "the table").args)
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+
+def port_of(table: VariableProfileTable, name: str) -> Port:
+    profile = table[name]
+    return Port(name, "input" if profile in table.inputs else "output", onnx_type_of(profile.dtype), profile.dims)
+
+
+def check_table(table: object) -> None:
+    if not isinstance(table, VariableProfileTable):
+        hint = "VariableProfileTableBuilder.build() makes one"
+        raise BindingError(f"a VariableProfileTable is needed, not {type(table).__name__}: {hint}")

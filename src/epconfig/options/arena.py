@@ -1,0 +1,43 @@
+"""An arena that several sessions share. onnxruntime's Python API can tune no other."""
+
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import Flag, MemoryLimit, Needs
+from epconfig.options.kinds import INT32_MAX, Choice, Size
+from epconfig.options.table import Table
+
+ARENA_STRATEGY = Choice(
+    ("kNextPowerOfTwo", "kSameAsRequested"),
+    {"next_power_of_two": "kNextPowerOfTwo", "same_as_requested": "kSameAsRequested"},
+)
+"""In the order of onnxruntime's numbers for them."""
+
+_SHARED = Needs("shared")
+_Chunk = Annotated[int | None, Size(1, INT32_MAX), _SHARED]
+
+
+class ArenaSettings(Table):
+    """One pool of memory for all the sessions of this process that ask for it, in place of one each."""
+
+    _noun: ClassVar[str] = "an arena setting"
+
+    shared: Flag = None
+    """Use the process's arena for this device. The first session to ask makes it, and it lasts until exit."""
+
+    max_mem: Annotated[int | None, Size(), MemoryLimit(zero_lifts_it=True), _SHARED] = None
+    """Most memory that it may hold, for all its sessions together, weights included. No limit by default."""
+
+    arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY, _SHARED] = None
+    """How it grows when full: by doubling (the default), or by just what is asked, which wastes less."""
+
+    initial_chunk_size_bytes: _Chunk = None
+    """Its first block, while it grows by doubling. 1 MiB by default."""
+
+    initial_growth_chunk_size_bytes: _Chunk = None
+    """Its first block after a run has shrunk it. 2 MiB by default."""
+
+    max_power_of_two_extend_bytes: _Chunk = None
+    """The size at which its blocks stop doubling. 1 GiB by default."""
+
+    max_dead_bytes_per_chunk: _Chunk = None
+    """Most of a free block that one tensor may leave unused before the block is split. 128 MiB by default."""

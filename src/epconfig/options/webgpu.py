@@ -1,0 +1,87 @@
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import Bytes, Captures, Caution, Count, Flag, Needs, Pointer, ProcessWide
+from epconfig.options.kinds import Choice, Joined, Text, Whole
+from epconfig.options.provider import StringConfigProviderOptions
+
+_CacheMode = Annotated[str | None, Choice(("disabled", "lazyRelease", "simple", "bucket")), ProcessWide()]
+_PIX_BUILD = Caution(True, "makes creation fail, except in a build that was made for PIX")
+
+
+class WebGPUProviderOptions(StringConfigProviderOptions):
+    """Options of the WebGPU provider, which runs on any GPU with Vulkan, Direct3D 12 or Metal."""
+
+    provider: ClassVar[str] = "WebGpuExecutionProvider"
+    _noun: ClassVar[str] = "a WebGPU option"
+    _plugin: ClassVar[str | None] = "onnxruntime_ep_webgpu"
+    _forced: ClassVar[Mapping[str, object]] = {"enable_mem_pattern": False, "execution_mode": "sequential"}
+
+    preferredLayout: Annotated[str | None, Choice(("NHWC", "NCHW"))] = None
+    """The layout of convolutions. NHWC by default."""
+
+    enableGraphCapture: Annotated[Flag, Captures()] = None
+    """Record a run and replay it. `run()` then fails: use an Executor or a Model, which keep the buffers in place."""
+
+    sessionBufferPoolGenerations: Annotated[Count, Needs("enableGraphCapture")] = None
+    """How many released graphs' buffers are kept for the next recording. 1 by default."""
+
+    enableInt64: Flag = None
+    """Let more operators take int64 on the GPU, where only the low 32 bits count. Graph capture implies it."""
+
+    forceCpuNodeNames: Annotated[str | None, Joined(Text(), "\n")] = None
+    """Nodes to leave to the CPU."""
+
+    multiRotaryCacheConcatOffset: Count = None
+    """The position from which a model with two rotary caches uses the second. 0 means that it has one."""
+
+    kvCacheQuantizationBits: Annotated[int | None, Whole(0, 8, 4)] = None
+    """Store attention's keys and values in this many bits, which changes results. 0, the default, does not."""
+
+    enablePIXCapture: Annotated[Flag, _PIX_BUILD] = None
+    """Let Microsoft's PIX profiler record each run."""
+
+    powerPreference: Annotated[str | None, Choice(("high-performance", "low-power")), ProcessWide()] = None
+    """Which GPU to take where there are two. high-performance by default."""
+
+    dawnBackendType: Annotated[str | None, Choice(("D3D12", "Vulkan")), ProcessWide()] = None
+    """The graphics API to go through, on a system that has both."""
+
+    validationMode: Annotated[str | None, Choice(("disabled", "wgpuOnly", "basic", "full")), ProcessWide()] = None
+    """How much of each call to the GPU is checked. basic by default."""
+
+    enableRobustness: Annotated[Flag, ProcessWide()] = None
+    """Check the bounds of every access that a shader makes."""
+
+    preserveDevice: Annotated[Flag, ProcessWide()] = None
+    """Keep the device open after its last session has gone."""
+
+    maxStorageBufferBindingSize: Annotated[Bytes, ProcessWide()] = None
+    """Most of one buffer that a shader sees at once. 0, the default, is the GPU's own limit."""
+
+    maxNumPendingDispatches: Annotated[int | None, Whole(1, 4096), ProcessWide()] = None
+    """Kernels that are queued before they are sent to the GPU together. 16 by default."""
+
+    storageBufferCacheMode: _CacheMode = None
+    """How the freed buffers of tensors are kept for reuse. bucket by default."""
+
+    uniformBufferCacheMode: _CacheMode = None
+    """The same for the parameters of shaders. simple by default."""
+
+    queryResolveBufferCacheMode: _CacheMode = None
+    """The same for the buffers of profiling. disabled by default."""
+
+    defaultBufferCacheMode: _CacheMode = None
+    """The same for all other buffers. disabled by default."""
+
+    deviceId: Annotated[int | None, Whole(0, 2**15 - 1)] = None
+    """Not a GPU's number: one above 0 labels a device of your own, given in webgpuInstance and webgpuDevice."""
+
+    webgpuInstance: Annotated[Pointer, Needs("deviceId")] = None
+    """Address of the WGPUInstance of that device."""
+
+    webgpuDevice: Annotated[Pointer, Needs("deviceId")] = None
+    """Address of that WGPUDevice."""
+
+    dawnProcTable: Pointer = None
+    """Address of the function table of your own copy of Dawn, for a build that has none."""

@@ -1,0 +1,135 @@
+"""Device and MemoryInfo: where a tensor lies. They import onnxruntime only when a native object is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from numbers import Integral
+from typing import Any, ClassVar
+
+from epconfig.codes import Code
+from epconfig.errors import ConfigError, ProviderUnavailableError, error
+from epconfig.options.cuda import CUDAProviderOptions
+from epconfig.options.kinds import Choice, Whole, parse_fields, refusal, shown
+from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.options.webgpu import WebGPUProviderOptions
+
+_DEVICE_OF = {"Cpu": "cpu", "Cuda": "cuda", "CudaPinned": "cpu", "WebGPU_Buf": "webgpu"}
+_NAME = Choice(tuple(_DEVICE_OF), {"WebGPU": "WebGPU_Buf", "WebGPU_Buffer": "WebGPU_Buf"})
+_DEVICE_TYPE = Choice(tuple(dict.fromkeys(_DEVICE_OF.values())))
+# onnxruntime keeps it in 16 bits, and a larger one wraps around.
+_DEVICE_ID = Whole(0, 2**15 - 1)
+
+
+class AllocatorType(IntEnum):
+    DEVICE = 0
+    """Each tensor is allocated and freed by itself."""
+    ARENA = 1
+    """Freed memory is kept for later tensors."""
+
+
+class MemType(IntEnum):
+    CPU_INPUT = -2
+    """Host memory that a GPU provider reads."""
+    CPU_OUTPUT = -1
+    """Host memory that a GPU provider writes."""
+    DEFAULT = 0
+
+
+@dataclass(frozen=True, order=True)
+class Device:
+    """The CPU, or one GPU as one API counts them: `Device("cuda", 1)`."""
+
+    type: str
+    id: int = 0
+
+    CPU: ClassVar["Device"]
+
+    def __post_init__(self) -> None:
+        parse_fields(self, {"type": _DEVICE_TYPE.parse, "id": _DEVICE_ID.parse})
+        if self.type == "cpu" and self.id:
+            raise _second_cpu("id", self.id)
+
+    def to_native(self) -> Any:
+        """An `onnxruntime.OrtDevice`."""
+        return _made_natively(self, lambda onnxruntime: onnxruntime.OrtDevice.make(self.type, self.id))
+
+    def __str__(self) -> str:
+        return self.type if self.type == "cpu" else f"{self.type}:{self.id}"
+
+
+@dataclass(frozen=True, order=True)
+class MemoryInfo:
+    """A kind of memory, as onnxruntime names it: `MemoryInfo("Cuda", AllocatorType.ARENA, 1, MemType.DEFAULT)`."""
+
+    name: str
+    allocator_type: AllocatorType = AllocatorType.ARENA
+    device_id: int = 0
+    mem_type: MemType = MemType.DEFAULT
+
+    CPU: ClassVar["MemoryInfo"]
+    """What a session uses on the CPU by default."""
+
+    def __post_init__(self) -> None:
+        enums = {"allocator_type": _member_of(AllocatorType), "mem_type": _member_of(MemType)}
+        parse_fields(self, {"name": _NAME.parse, "device_id": _DEVICE_ID.parse, **enums})
+        if self.name == "Cpu" and self.device_id:
+            raise _second_cpu("device_id", self.device_id)
+
+    @property
+    def device(self) -> Device:
+        """Pinned memory serves a GPU, but lies on the CPU."""
+        kind = _DEVICE_OF[self.name]
+        return Device.CPU if kind == "cpu" else Device(kind, self.device_id)
+
+    def to_native(self) -> Any:
+        """An `onnxruntime.OrtMemoryInfo`."""
+
+        def make(onnxruntime: Any) -> Any:
+            allocator, memory = onnxruntime.OrtAllocatorType(self.allocator_type), onnxruntime.OrtMemType(self.mem_type)
+            return onnxruntime.OrtMemoryInfo(self.name, allocator, self.device_id, memory)
+
+        return _made_natively(self, make)
+
+
+def memory_infos(session: Any) -> dict[str, MemoryInfo]:
+    """Where each provider of a session keeps its tensors. One that we do not know takes them from the CPU."""
+    has_arena = session.get_session_options().enable_cpu_mem_arena
+    infos = dict.fromkeys(session.get_providers(), MemoryInfo("Cpu", AllocatorType(has_arena)))
+    for provider, options in session.get_provider_options().items():
+        if provider in (CUDAProviderOptions.provider, TensorRTProviderOptions.provider):
+            is_external = options.get("gpu_external_alloc", "0") != "0"
+            infos[provider] = MemoryInfo("Cuda", AllocatorType(not is_external), options.get("device_id", 0))
+        elif provider == WebGPUProviderOptions.provider:
+            infos[provider] = MemoryInfo("WebGPU_Buf", AllocatorType.DEVICE)
+    return infos
+
+
+def _member_of(enum: type[IntEnum]) -> Callable[[Any], IntEnum]:
+    names = Choice(tuple(enum.__members__), {f"ORT_{name}_ALLOCATOR": name for name in enum.__members__})
+
+    def parse(value: Any) -> IntEnum:
+        # A member of the other enum is a number too, and often one that exists here.
+        if not isinstance(value, Integral) or isinstance(value, IntEnum | bool):
+            return enum[names.parse(value)]
+        if value not in list(enum):
+            raise refusal(f"must be a member of {enum.__name__}, not {shown(value)}")
+        return enum(int(value))
+
+    return parse
+
+
+def _second_cpu(key: str, number: int) -> ConfigError:
+    return ConfigError([error(Code.INVALID_VALUE, key, f"must be 0 for the CPU, not {number}")])
+
+
+def _made_natively(described: object, make: Callable[[Any], Any]) -> Any:
+    from epconfig.runtime.installed import VERSION, onnxruntime
+
+    try:
+        return make(onnxruntime)
+    except Exception as failure:
+        raise ProviderUnavailableError(f"onnxruntime {VERSION} does not know {described!r}: upgrade it") from failure
+
+
+Device.CPU = Device("cpu")
+MemoryInfo.CPU = MemoryInfo("Cpu")
