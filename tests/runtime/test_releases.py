@@ -101,7 +101,9 @@ def test_an_entry_is_in_the_wheel_of_its_first_release_and_in_none_before():
 
 @pytest.mark.skipif(CUDA not in onnxruntime.get_available_providers(), reason="needs onnxruntime-gpu")
 def test_the_gpu_wheel_has_every_provider_that_is_no_plugin():
-    assert {provider.provider for provider in PROVIDERS.values() if not plugin_module(provider)} <= set(onnxruntime.get_available_providers())
+    assert {provider.provider for provider in PROVIDERS.values() if not plugin_module(provider)} <= set(
+        onnxruntime.get_available_providers()
+    )
 
 
 def test_every_optimizer_that_the_wheel_runs_is_known(capfd):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import arenas, cuda, options, providers, session, shapes, tensorrt, unused
+from epconfig.checks import arenas, cuda, options, providers, session, shapes, tensorrt, unused, webgpu
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 
@@ -21,6 +21,7 @@ _RULES = (
     cuda.user_stream,
     tensorrt.caches,
     tensorrt.tactics,
+    webgpu.own_device,
     session.optimizers_exist,
     session.one_layer_assignment,
     session.minimal_build,

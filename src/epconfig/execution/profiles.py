@@ -31,7 +31,9 @@ class VariableProfileTableBuilder:
         """Fix an input's shape. Every input that the outputs depend on needs one."""
         _check_new("input", name, self._inputs)
         sizes: tuple[Any, ...] = tuple(dims) if isinstance(dims, Iterable) and not isinstance(dims, bytes) else (None,)
-        if not all(isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) <= _LARGEST_DIMENSION for n in sizes):
+        if not all(
+            isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) <= _LARGEST_DIMENSION for n in sizes
+        ):
             raise BindingError(f"input {name} needs dims that are whole numbers, 0 or more, not {dims!r}")
         self._inputs[name] = VariableProfile(name, _dtype("input", name, dtype), tuple(map(int, sizes)))
         return self

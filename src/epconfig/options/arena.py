@@ -25,7 +25,7 @@ class ArenaSettings(Table):
     """Use the process's arena for this device. The first session to ask makes it, and it lasts until exit."""
 
     max_mem: Annotated[int | None, Size(), MemoryLimit(zero_lifts_it=True), _SHARED] = None
-    """Most memory that it may hold, for all its sessions together, weights included. No limit by default."""
+    """Most memory that it may hold, for all its sessions together. No limit by default."""
 
     arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY, _SHARED] = None
     """How it grows when full: by doubling (the default), or by just what is asked, which wastes less."""

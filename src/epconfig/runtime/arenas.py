@@ -4,9 +4,10 @@ import os
 import threading
 from typing import Any
 
+from epconfig.checks.capture import capture_switches
 from epconfig.codes import Code
-from epconfig.config.setup import CPU_ARENA, Setup
-from epconfig.errors import error
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
+from epconfig.errors import Finding, error, warning
 from epconfig.options.arena import ARENA_STRATEGY, ArenaSettings
 from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.kinds import shown
@@ -25,10 +26,24 @@ if hasattr(os, "register_at_fork"):
 
 def share_arenas(setup: Setup) -> None:
     """Make the arenas that the setup asks for, or check it against those that exist."""
-    for name, settings in setup.shared_arenas.items():
-        for memory in [MemoryInfo.CPU] if name == CPU_ARENA else _cuda_memory(setup):
+    if not setup.shared_arenas:
+        return
+    for name, memories in ((CPU_ARENA, {MemoryInfo.CPU}), (CUDA_ARENA, _cuda_memory(setup))):
+        for memory in memories:
             with _lock:
-                _share(setup, name, settings, memory)
+                if settings := setup.shared_arenas.get(name):
+                    _share(setup, name, settings, memory)
+                elif memory in _made:
+                    setup.provenance.enforce([_shared_unasked(setup, name, memory)])
+
+
+def _shared_unasked(setup: Setup, name: str, memory: MemoryInfo) -> Finding:
+    """onnxruntime has one switch for all of the process's arenas."""
+    key = f"{next(iter(setup.shared_arenas))}.shared"
+    predicate = f"also puts the session on the arena of {memory.device}, which an earlier session made"
+    if name == CUDA_ARENA and capture_switches(setup, GPUProviderOptions):
+        return error(Code.GRAPH_CAPTURE, key, f"{predicate}, and replays would corrupt it", "remove it")
+    return warning(Code.NOT_APPLIED, key, predicate, f"set {name}.shared too, or share neither")
 
 
 def _cuda_memory(setup: Setup) -> set[MemoryInfo]:

@@ -11,7 +11,6 @@ from epconfig.checks.files import absent_inputs, overwrites
 from epconfig.checks.model import check_model, forecast, inspect
 from epconfig.checks.releases import check_releases
 from epconfig.checks.session import fits_the_processors
-from epconfig.checks.webgpu import own_device
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, ModelError, ProviderUnavailableError, error, warning
@@ -122,7 +121,6 @@ def verify(setup: Setup, session: Any) -> SessionReport:
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
     yield from check_releases(setup, [RELEASE], unlisted=False)
-    yield from own_device(setup)
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     yield from fits_the_processors(setup, usable)
     if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):

@@ -25,6 +25,7 @@ _CUDA_DETAILS = r" ; GPU=.*"
 _PHRASES = {
     "per session threadpools": "session.use_per_session_threads",
     "Memory efficient topological order": "session.execution_order",
+    "must have custom WebGPU instance": "webgpu.deviceId",
     "contains compiled nodes": "session.optimized_model_filepath",
 }
 
