@@ -38,6 +38,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-test
 	$(BIN)/python benchmarks/creation.py
 	$(BIN)/python benchmarks/validation.py
+	$(BIN)/python benchmarks/execution.py
 
 $(VENV)/.has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -2,14 +2,18 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
 import epconfig
 from epconfig.codes import Code
-from tests.support.models import DEMO, ROOT
+from tests.support.commands import output_of
+from tests.support.models import CPU, DEMO, ROOT, WEBGPU
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNNING = ROOT / "docs/running.md"
+LAST_PROVIDER = "print(session.get_providers()[0])"
 
 
 def blocks(page, language):
@@ -32,16 +36,25 @@ def test_a_config_in_the_docs_has_no_mistake(write, language, text):
     assert [found for found in findings if found.code != "missing-file"] == []
 
 
+def run_the_python_of(page, folder):
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    shutil.copy(DEMO, folder / "model.onnx")
+    return output_of(sys.executable, "-c", "\n".join([*blocks(page, "python"), LAST_PROVIDER]), cwd=folder).split()[-1]
+
+
 @pytest.mark.machine("full")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "session" in "".join(blocks(page, "python"))], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "session" in "".join(blocks(page, "python")) and page != RUNNING],
+    ids=lambda page: page.name,
 )
 def test_the_python_of_a_page_runs(page, tmp_path):
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    shutil.copy(DEMO, tmp_path / "model.onnx")
-    names = {}
-    exec("\n".join(blocks(page, "python")), names)
-    assert names["session"].get_providers()[0] != "CPUExecutionProvider"
+    assert run_the_python_of(page, tmp_path) != CPU
+
+
+@pytest.mark.machine("no_cuda", "webgpu")
+def test_the_examples_of_running_compute_what_they_say(machine, tmp_path):
+    assert run_the_python_of(RUNNING, tmp_path) == (WEBGPU if machine == "webgpu" else CPU)
 
 
 def test_the_table_of_codes_says_what_explain_says():
@@ -49,8 +62,8 @@ def test_the_table_of_codes_says_what_explain_says():
     assert dict(listed) == {code.value: code.meaning for code in Code}
 
 
-def test_every_public_name_is_in_the_library_page():
-    page = (ROOT / "docs/library.md").read_text()
+def test_every_public_name_is_in_the_pages_on_the_library():
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("library.md", "memory.md", "running.md"))
     assert [name for name in epconfig.__all__ if not re.search(rf"\b{name}\b", page)] == []
 
 

@@ -148,6 +148,14 @@ def test_capture_refuses_a_new_value_that_only_the_cpu_reads(machine):
         executor.execute(feeds | {"shape": np.array([6, 1])})
 
 
+@pytest.mark.machine("full")
+def test_a_graph_that_a_plain_run_recorded_is_not_replayed(machine):
+    session = SessionFactory([gpu(machine, capture=True)]).create(content(COPIES))
+    session.run(None, {"x": X})
+    for start in range(3):
+        same(Executor(session).execute({"x": rows(3, start)}, ["z"]), [rows(3, start)[None]])
+
+
 @webgpu
 def test_capture_that_a_plain_session_turned_on_is_seen(machine):
     SessionFactory([gpu(machine)]).create(content(DOUBLE))  # It registers the plugin.

@@ -72,11 +72,10 @@ def test_bytes_never_take_their_weights_from_the_working_directory(tmp_path, mon
     with pytest.raises(ModelError, match="external_data_dir"):
         FACTORY.create(content)
     model = ModelData.from_bytes(content, external_data_dir=tmp_path / "right")
-    if RELEASE >= (1, 21):
-        assert first_output(FACTORY.create(model)) == 129
-    else:
-        with pytest.raises(ModelError, match="pass the model's path"):
-            FACTORY.create(model)
+    assert first_output(FACTORY.create(model)) == 129
+    if RELEASE < (1, 21):
+        with pytest.raises(ModelError, match="pass the path"):
+            FACTORY.to_kwargs(model)
 
 
 def test_two_folders_for_the_same_data_are_refused(tmp_path):

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from epconfig import CUDAProviderOptions, SessionFactory, TensorRTProviderOptions, validate
+from epconfig import CUDAProviderOptions, Executor, SessionFactory, TensorRTProviderOptions, validate
+from epconfig.options.provider import capture_switch
 from epconfig.runtime.availability import probe
 from tests.runtime.test_factory import minilm_input, plain_minilm
 from tests.support.commands import as_json
-from tests.support.models import CUDA, RELU, TENSORRT, first_output, matmul
+from tests.support.models import CUDA, RELU, TENSORRT, X, first_output, matmul
+from tests.support.running import on
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +42,27 @@ def test_tensorrt_builds_an_engine_for_the_profile_and_caches_it(tmp_path):
 def test_tensorrt_graph_capture_reaches_the_live_provider():
     session = SessionFactory([on_a_card(TensorRTProviderOptions(trt_cuda_graph_enable=True))]).create(RELU)
     assert session.report.options[TENSORRT]["trt_cuda_graph_enable"] == "1"
+
+
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize("kind", [CUDAProviderOptions, TensorRTProviderOptions])
+def test_each_run_in_device_buffers_gets_its_own_right_result(tmp_path, kind, capture):
+    options = on_a_card(kind(**{capture_switch(kind): capture}))
+    factory = SessionFactory([options], session={"free_dimensions": {"batch": 2}})
+    executor = Executor(factory.create(matmul(tmp_path / "m.onnx")))
+    feeds = [X * number if number % 2 else on(executor.device, X * number) for number in range(6)]
+    results = [executor.execute({"x": x}, {"y": executor.device})[0] for x in feeds]
+    assert [y.numpy()[0, 0] for y in results] == [64 * number + 1 for number in range(6)]
+
+
+def test_pytorch_cuda_tensors_are_read_and_written_in_place(tmp_path):
+    executor = Executor(SessionFactory([on_a_card(CUDAProviderOptions())]).create(matmul(tmp_path / "m.onnx")))
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    y = torch.zeros(2, 64, device="cuda")
+    executor.execute({"x": torch.ones(2, 64, device="cuda")}, {"y": y})
+    assert (y == 65).all()
 
 
 def test_doctor_and_the_dry_run_use_the_card(write, tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ class SessionConfig(Table):
     """Providers that may never be skipped."""
 
     device_id: Count = None
-    """The device of each GPU provider that sets none."""
+    """The device of CUDA and TensorRT, where they set none."""
 
     # A field here is all that registers a provider.
     tensorrt: TensorRTProviderOptions = Field(default_factory=TensorRTProviderOptions)

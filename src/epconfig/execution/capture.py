@@ -80,10 +80,10 @@ class _Graph:
             try:
                 stale = self._record_and_test(target, inputs, options)
             except BaseException:
-                session.release_captured_graph(options.graph_id)
+                session.release_captured_graph(target.native_graph_id(options))
                 raise
             if stale:
-                session.release_captured_graph(options.graph_id)
+                session.release_captured_graph(target.native_graph_id(options))
                 self._skips_capture = True
                 log.warning(_NOT_REPLAYED, all_of(stale))
 

@@ -8,13 +8,14 @@ from typing import Any
 from epconfig.options.kinds import Boolean, Text, Whole, parse_fields
 
 NOT_CAPTURED = -1
+GRAPH_IDS = 2**30
 
 _KINDS = {
     "tag": Text(),
     "log_severity_level": Whole(0, 4),
     "log_verbosity_level": Whole(),
     "shrink_arenas": Boolean(),
-    "graph_id": Whole(NOT_CAPTURED),
+    "graph_id": Whole(NOT_CAPTURED, GRAPH_IDS - 1),
 }
 
 

@@ -11,7 +11,7 @@ from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS
 from epconfig.errors import BindingError, ConfigError, EpconfigError, ModelError, RunCancelledError, error
 from epconfig.execution.buffers import Buffer, buffer_of
-from epconfig.execution.run_options import NOT_CAPTURED, RunOptions, native_options
+from epconfig.execution.run_options import GRAPH_IDS, NOT_CAPTURED, RunOptions, native_options
 from epconfig.execution.signature import Signature
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
@@ -113,9 +113,14 @@ class Target:
             raise ConfigError([error(Code.GRAPH_CAPTURE, "graph_id", predicate, "use a session for each shape")])
         return options
 
+    def native_graph_id(self, options: RunOptions) -> int:
+        """Ours are kept apart from those of `session.run()`, which would record buffers that are then freed."""
+        has_ids = self.capturing_provider not in (None, TensorRTProviderOptions.provider)
+        return options.graph_id + GRAPH_IDS if has_ids and options.graph_id != NOT_CAPTURED else options.graph_id
+
     def native_options(self, options: RunOptions, *, skips_capture: bool = False) -> Any:
         entries = {}
-        if graph_id := NOT_CAPTURED if skips_capture else options.graph_id:
+        if graph_id := NOT_CAPTURED if skips_capture else self.native_graph_id(options):
             entries["gpu_graph_id"] = str(graph_id)
         if options.shrink_arenas:
             arenas = {memory.device for memory in self._memory if memory.allocator_type is AllocatorType.ARENA}

@@ -1,5 +1,6 @@
 """What is declared about an option besides its kind of value."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
@@ -87,8 +88,13 @@ class RelativeTo:
 class Option:
     name: str
     kind: Kind
-    description: str
+    described_by: str | Callable[[], str]
+    """Reading every docstring from the source would be a tenth of the time that a validation takes."""
     marks: tuple[object, ...] = ()
+
+    @property
+    def description(self) -> str:
+        return self.described_by if isinstance(self.described_by, str) else self.described_by()
 
     def mark(self, mark_type: type[Mark]) -> Mark | None:
         return next((mark for mark in self.marks if isinstance(mark, mark_type)), None)

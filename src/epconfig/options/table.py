@@ -1,9 +1,13 @@
 """The base of every table of settings: a pydantic model that reads keys loosely and raises only ConfigError."""
 
+import ast
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -36,7 +40,7 @@ class _TableType(ModelMetaclass):
 
 
 class Table(BaseModel, metaclass=_TableType):
-    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
     _positional: ClassVar[tuple[str, ...]] = ()
     _noun: ClassVar[str] = "a known key"
@@ -183,9 +187,27 @@ def options_of(table: type[Table]) -> dict[str, Option]:
     for name, field in table.model_fields.items():
         kinds = [mark for mark in field.metadata if isinstance(mark, Kind)]
         kind = kinds[-1] if kinds else Section(field.annotation)  # type: ignore[arg-type]
-        description = field.description or (kind.table.__doc__ if isinstance(kind, Section) else None)
-        options[name] = Option(name, kind, " ".join((description or "").split()), tuple(field.metadata))
+        options[name] = Option(name, kind, partial(_description, table, name), tuple(field.metadata))
     return options
+
+
+def _description(table: type[Table], name: str) -> str:
+    """The docstring under the field, or else that of the table which it holds."""
+    kind = options_of(table)[name].kind
+    owner = next(base for base in table.__mro__ if name in inspect.get_annotations(base))
+    text = _docstrings(owner).get(name) or (kind.table.__doc__ if isinstance(kind, Section) else None)
+    return " ".join((text or "").split())
+
+
+@cache
+def _docstrings(table: type) -> dict[str, str]:
+    docstrings = {}
+    with suppress(OSError):  # An application may ship without source.
+        for statements in pairwise(ast.parse(inspect.getsource(table)).body[0].body):  # type: ignore[attr-defined]
+            match statements:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    docstrings[name] = text
+    return docstrings
 
 
 @cache
