@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import onnxruntime
@@ -90,13 +91,14 @@ def test_a_result_on_the_device_feeds_the_next_run(machine, capture):
 def test_capture_really_replays(machine, tmp_path):
     settings = {"enable_profiling": True, "profile_file_prefix": tmp_path / "trace"}
     kernels = {}
-    for capture in (False, True):
+    for capture, runs in product((False, True), (2, 20)):
         session = SessionFactory([gpu(machine, capture)], session=settings).create(content(LAYERS))
-        for start in range(20):
+        for start in range(runs):
             same(Executor(session).execute({"x": rows(3, start)}), [layers(rows(3, start))])
         with open(session.end_profiling()) as trace:
-            kernels[capture] = trace.read().count("_kernel_time")
-    assert 0 < kernels[True] <= kernels[False] / 4
+            kernels[capture, runs] = trace.read().count("_kernel_time")
+    assert kernels[False, 20] == 10 * kernels[False, 2]
+    assert kernels[True, 20] == kernels[True, 2] > 0
 
 
 @webgpu
@@ -112,6 +114,25 @@ def test_a_graph_that_webgpu_would_replay_wrongly_runs_without_capture(machine, 
         for x in (X * first, X + 1, X + 2):
             same(executor.execute({"x": x}), [-x.ravel()])
     assert ["replay gives wrong values for y" in message for message in messages] == [True] * (not is_replayed)
+
+
+@webgpu
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "r = ScatterND(zeros, i, u) y = Relu(r)",
+        "r = ScatterND(x, i, u) y = Mul(r, m)",
+        "r = ReduceSum<noop_with_empty_axes = 1>(x) s = Mul(r, m) y = Floor(s)",
+    ],
+)
+def test_a_copy_inside_the_graph_is_found_after_a_warm_up_on_zeros(machine, nodes):
+    inputs = "float[4] x, float[4] m, int64[1, 1] i, float[1] u"
+    graph = f"g ({inputs}) => (float[4] y) <float[4] zeros = {{0, 0, 0, 0}}> {{ {nodes} }}"
+    captured, plain = executor_for(graph, gpu(machine, capture=True)), executor_for(graph)
+    for step in range(4):
+        x = np.arange(1, 5, dtype=np.float32) * step
+        feeds = {"x": x, "m": x, "i": np.array([[step]]), "u": x[:1]}
+        same(captured.execute(feeds), plain.execute(feeds))
 
 
 @both

@@ -267,10 +267,42 @@ def test_strings_and_sequences_work_beside_buffers():
     echo, both, _ = executor.execute(feeds, {"echo": None, "both": None, "y": y})
     assert list(echo) == ["a", "b", "é"]
     same([*both, y], [X, -X, -X])
-    with misbound("input text must hold only str"):
-        executor.execute(feeds | {"text": np.array([1, 2, 3])})
+    for wrong in (np.array([1, 2, 3]), [np.full((2, 2), "a"), np.full((2, 3), "b")]):
+        with misbound("input text must hold only str"):
+            executor.execute(feeds | {"text": wrong})
     with misbound("output echo", "by name alone"):
         executor.execute(feeds, {"echo": np.empty(3, object)})
+
+
+def test_the_items_of_a_sequence_are_checked_too():
+    executor = executor_for("g (seq(float[n, 2]) x) => (float[m, 2] y) { y = ConcatFromSequence<axis = 0>(x) }")
+    same(executor.execute({"x": [X, rows(6)[::2]]}), [np.concatenate([X, rows(6)[::2]])])
+    for dtype, words in ((X.dtype.newbyteorder(), "byte order"), (np.float64, "must be float32")):
+        with misbound("input x", words):
+            executor.execute({"x": [X, X.astype(dtype)]})
+
+
+@pytest.mark.parametrize("declared", ["n, 2", "3, 2"])
+def test_the_right_buffer_works_where_the_model_declares_a_wrong_shape(declared):
+    graph = f"g (float[n, 2] x) => (float[{declared}] y) {{ y = Concat<axis = 0>(x, x) }}"
+    executor = executor_for(graph, session={"log_severity_level": 4})
+    for count in (3, 5):
+        same(executor.execute({"x": rows(count)}, {"y": rows(2 * count)}), [np.tile(rows(count), (2, 1))])
+    for wrong in (3, 7):
+        with misbound("output y"):
+            executor.execute({"x": X}, {"y": rows(wrong)})
+
+
+def test_one_misdeclared_output_costs_the_others_nothing():
+    graph = "g (float[n, 2] x) => (float[n, 2] y, float[n, 2] z) { y = Concat<axis = 0>(x, x) z = Neg(x) }"
+    executor, order = executor_for(graph, session={"log_severity_level": 4}), []
+    allocators = {
+        name: lambda shape, dtype, _, name=name: order.append(name) or np.empty(shape, dtype) for name in "yz"
+    }
+    executor.execute({"x": X}, None, allocators)
+    order.clear()
+    same(executor.execute({"x": X}, None, allocators)[1], -X)
+    assert order == ["z", "y"]  # One before the run, and one after it.
 
 
 def test_an_optional_input_may_be_left_out():
@@ -305,6 +337,7 @@ def test_pytorch_tensors_are_read_and_written_in_place(executor):
         (x, torch.zeros(2, 3).T, "output y is not C-contiguous"),
         (x.double(), None, "input x must be float32, not float64"),
         (x.clone().requires_grad_(), None, "detach"),
+        (torch.complex(x, x).conj().imag, None, "resolve_neg"),
         (x.to("meta"), None, "input x"),
         (x.to_sparse(), None, "input x"),
     ):
@@ -396,5 +429,5 @@ def test_run_options_are_checked(executor):
     assert [found.key for found in findings] == ["tag", "log_severity_level", "shrink_arenas", "graph_id"]
     findings = refused(executor.execute, {"x": X}, options=RunOptions(graph_id=1))
     assert summary(findings) == [("graph-capture", "graph_id")]
-    with pytest.raises(TypeError, match=r"epconfig\.RunOptions"):
-        executor.execute({"x": X}, options=onnxruntime.RunOptions())
+    for options in (onnxruntime.RunOptions(), {"tag": "a"}):
+        assert summary(refused(executor.execute, {"x": X}, options=options)) == [("invalid-value", "options")]

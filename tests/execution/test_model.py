@@ -71,6 +71,7 @@ def test_the_table_gives_each_variables_dtype_and_dims():
         ("(float[1, 2] y) { y = Relu(x) }", (3, 2)),
         ("(float[1, 2] y) <float[1, 2] traced> { traced = Relu(x) y = Neg(traced) }", (3, 2)),
         ("(int64[2, n] y) { y = NonZero(x) }", (2, None)),
+        ("(int64[2, 1] y) { y = NonZero(x) }", (2, None)),
         ("(float[] y) <int64[1] all = {-1}> { y = Reshape(x, all) }", (6,)),
         ("(float[] y) { s = Shape(x) t = Mul(s, s) u = Max(t, s) y = ConstantOfShape(u) }", (9, 4)),
     ],
@@ -79,6 +80,63 @@ def test_dims_are_inferred_whatever_the_model_declares(graph, dims):
     data = content(f"g (float[n, 2] x) => {graph}")
     assert table_of(data, x=X)["y"].dims == dims
     assert result_of(data, "y", x=X).shape == tuple(size or 6 for size in dims)
+
+
+@pytest.mark.parametrize(
+    ("node", "size", "dims"),
+    [
+        ("Resize(x, , odd)", 10, (None,) * 3),
+        ("Resize(x, , double)", 10, (1, 1, 20)),
+        ("MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1>(x)", 5, (None,) * 3),
+        ("AveragePool<kernel_shape = [1], strides = [3], ceil_mode = 1>(x)", 5, (None,) * 3),
+        ("MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1>(x)", 6, (1, 1, 3)),
+    ],
+)
+def test_a_size_that_onnx_infers_wrongly_changes_no_result(node, size, dims):
+    constants = "<float[3] odd = {1, 1, 0.7}, float[3] double = {1, 1, 2}>"
+    data = content(
+        f"""g (float[1, 1, n] x) => (float[a, b, c] y, int64[3] shape, float[1, 1, n] before) {constants} {{
+            y = {node} shape = Shape(y) before = Neg(x)
+        }}"""
+    )
+    x = np.ones((1, 1, size), np.float32)
+    table = table_of(data, x=x)
+    assert (table["y"].dims, table["before"].dims) == (dims, x.shape)
+    with model_of(data, x=x) as model:
+        model.run()
+        expected = onnxruntime.InferenceSession(data, providers=[CPU]).run(None, {"x": x})
+        for profile, value in zip(table.outputs, expected, strict=True):
+            same(model.get_variable(profile.name), value)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_branch_that_the_shapes_never_take_need_not_fit_them(count):
+    data = content(  # PyTorch's export of squeeze(0)
+        """g (float[n, 2] x) => (float[] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+            shape = Shape(x) first = Gather(shape, zero) is_one = Equal(first, one)
+            y = If(is_one) <
+                then_branch = t () => (float[] a) { axes = Constant<value = int64[1] {0}>() a = Squeeze(x, axes) },
+                else_branch = e () => (float[] b) { b = Identity(x) }
+            >
+        }"""
+    )
+    same(result_of(data, "y", x=rows(count)), rows(count).squeeze())
+
+
+@pytest.mark.parametrize("operator", ["com.microsoft.Gelu", "local.Same"])
+def test_a_shape_recorded_for_an_operator_that_onnxruntime_knows_is_not_trusted(operator):
+    model = parse(
+        f"""g (float[n, 2] x) => (float[n, 2] y) <float[1, 2] traced> {{ traced = {operator}(x) y = Neg(traced) }}
+        <domain: "local", opset_import: ["" : 17]> Same (a) => (b) {{ b = Relu(a) }}"""
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert result_of(model.SerializeToString(), "y", x=X).shape == (3, 2)
+
+
+def test_free_dimensions_give_way_to_the_table(caplog):
+    factory = SessionFactory(["cpu"], session={"free_dimensions": {"n": 4}})
+    ModelBuilder(table_of(content(DOUBLE), x=X)).build_model(content(DOUBLE), factory).run()
+    assert "session.free_dimensions.n is ignored: the variable profile table" in caplog.text
 
 
 def test_a_custom_operators_output_keeps_what_the_model_declares():
@@ -178,6 +236,8 @@ def test_what_has_no_buffer_or_cannot_be_edited_is_refused(tmp_path):
         table_of(tmp_path / "m.ort", x=X)
     with pytest.raises(ModelError, match="truncated"):
         table_of(content(DOUBLE)[:40], x=X)
+    with pytest.raises(ModelError, match="use from_file"):
+        ModelData.from_bytes("m.onnx")
 
 
 def test_a_model_runs_in_external_buffers_and_in_its_own():

@@ -18,6 +18,9 @@ _BY_DENOTATION = "session.free_dimension_denotations"
 
 def names_exist(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
     def unmatched(table: str, name: str, known: set[str]) -> Finding:
+        if inspection.model._optimized_for is not None:
+            predicate = "is ignored: the variable profile table gives the model its shapes"
+            return warning(Code.MODEL_MISMATCH, f"{table}.{name}", predicate)
         known = known - {""}
         hint = suggest(name, known) or (f"it has {all_of(sorted(known))}" if known else "remove it")
         predicate = "is ignored: no input of the model has such a dimension"

@@ -112,6 +112,8 @@ def _device_of(value: Any, port: Port, gpu: Device) -> Device:
 
 
 def _of_dlpack(source: Any, port: Port, is_shared: bool) -> tuple[Buffer, bool]:
+    if getattr(source, "is_neg", bool)():
+        raise BindingError(f"{port} is negated only by a flag of PyTorch's, which DLPack drops: call resolve_neg()")
     try:
         kind, number = source.__dlpack_device__()
         if kind in _DLPACK_ON_HOST:
@@ -199,6 +201,10 @@ def copied(source: Buffer, device: Device, port: Port) -> Buffer:
     copy = allocate(port, source.shape, source.dtype, device)
     copy_into(copy, source, port)
     return copy
+
+
+def bytes_of(buffer: Buffer, port: Port) -> bytes:
+    return bytes(copied(buffer, Device.CPU, port).array.tobytes())
 
 
 def check_apart(buffers: Iterable[tuple[Port, Buffer]]) -> None:

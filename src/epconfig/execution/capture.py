@@ -4,21 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from epconfig.config.provenance import log
 from epconfig.errors import BindingError
 from epconfig.execution.binding import Binding, Destinations
-from epconfig.execution.buffers import Buffer, buffer_of, copied, copy_into
+from epconfig.execution.buffers import Buffer, bytes_of, copied, copy_into
+from epconfig.execution.rehearsal import record_and_test
 from epconfig.execution.run_options import NOT_CAPTURED, RunOptions
 from epconfig.execution.target import Target
-from epconfig.model.ports import Port
 from epconfig.options.names import all_of
-from epconfig.runtime.memory import Device
 
 _NOT_REPLAYED = (
     "running without graph capture, as a replay gives wrong values for %s. WebGPU records no plain copy, "
-    "such as a Reshape, Squeeze or Identity that gives an output: fetch the tensor before it"
+    "such as that of a Scatter node, or of a Reshape, Squeeze or Identity that gives an output"
 )
 
 # A recording belongs to its session, whichever Executor made it.
@@ -66,7 +63,7 @@ class _Graph:
         read_on_cpu = _on_cpu(session.get_inputs(), getattr(session, "get_input_memory_infos", list)())
         made_on_cpu = _on_cpu(session.get_outputs(), getattr(session, "get_output_memory_infos", list)())
         fixed = {name: copied(buffer, target.device, ports.inputs[name]) for name, buffer in inputs.items()}
-        self._recorded = {name: _bytes_of(inputs[name], ports.inputs[name]) for name in read_on_cpu & inputs.keys()}
+        self._recorded = {name: bytes_of(inputs[name], ports.inputs[name]) for name in read_on_cpu & inputs.keys()}
         # A replay writes only the outputs that were recorded, so all are. An ordinary run shows their shapes.
         names = [name for name in ports.outputs if name not in inputs]
         trial = Binding(target, fixed, dict.fromkeys(names, target.device))
@@ -77,8 +74,9 @@ class _Graph:
         self.binding = Binding(target, fixed, recorded)
         self._skips_capture = False
         if recorded and target.device.type == "webgpu":
+            varied = {name: buffer for name, buffer in inputs.items() if name not in self._recorded}
             try:
-                stale = self._record_and_test(target, inputs, options)
+                stale = record_and_test(target, self.binding, varied, options)
             except BaseException:
                 session.release_captured_graph(target.native_graph_id(options))
                 raise
@@ -86,24 +84,6 @@ class _Graph:
                 session.release_captured_graph(target.native_graph_id(options))
                 self._skips_capture = True
                 log.warning(_NOT_REPLAYED, all_of(stale))
-
-    def _record_and_test(self, target: Target, inputs: Mapping[str, Buffer], options: RunOptions) -> list[str]:
-        """The outputs that a replay gets wrong. It is recorded on other input, and its outputs are spoilt first."""
-        ports, binding = target.signature, self.binding
-        varied = [(ports.inputs[name], buffer) for name, buffer in binding.inputs.items() if name not in self._recorded]
-        expected = {name: _bytes_of(buffer, ports.outputs[name]) for name, buffer in binding.written.items()}
-        for port, buffer in varied:
-            _upload(buffer, port, np.asarray(copied(buffer, Device.CPU, port).array == 0, buffer.dtype))
-        binding.launch(target, options)
-        for port, buffer in varied:
-            copy_into(buffer, inputs[port.name], port)
-        for name, buffer in binding.written.items():
-            spoilt = (~np.frombuffer(expected[name], np.uint8)).view(buffer.dtype).reshape(buffer.shape)
-            _upload(buffer, ports.outputs[name], spoilt)
-        binding.launch(target, options)
-        return [
-            name for name, each in binding.written.items() if _bytes_of(each, ports.outputs[name]) != expected[name]
-        ]
 
     def replay(self, target: Target, inputs: Mapping[str, Buffer], options: RunOptions) -> dict[str, Buffer]:
         fixed = self.binding.inputs
@@ -120,7 +100,7 @@ class _Graph:
                 )
             if name not in self._recorded:
                 copy_into(fixed[name], buffer, port)
-            elif _bytes_of(buffer, port) != self._recorded[name] and _is_read(target, name):
+            elif bytes_of(buffer, port) != self._recorded[name] and _is_read(target, name):
                 raise BindingError(
                     f"{port} has a new value, but it is read on the CPU, so the captured graph holds the old one: "
                     + remedy
@@ -128,14 +108,6 @@ class _Graph:
         if not self._is_constant:
             self.binding.launch(target, options, skips_capture=self._skips_capture)
         return self._results
-
-
-def _bytes_of(buffer: Buffer, port: Port) -> bytes:
-    return bytes(copied(buffer, Device.CPU, port).array.tobytes())
-
-
-def _upload(buffer: Buffer, port: Port, array: Any) -> None:
-    copy_into(buffer, buffer_of(array, port, is_shared=False, gpu=buffer.device), port)
 
 
 def _on_cpu(tensors: list[Any], memory: list[Any]) -> set[str]:

@@ -20,7 +20,6 @@ class Executor:
         from epconfig.execution.target import Target
 
         self._target = Target(session)
-        self._unforeseeable: frozenset[str] = frozenset()
 
     @property
     def device(self) -> Device:
@@ -51,15 +50,14 @@ class Executor:
                 raise BindingError(f"{argument} must be a mapping by tensor name, not {type(by_name).__name__}")
         names = self._names(fetches)
         destinations = fetches if isinstance(fetches, Mapping) else dict.fromkeys(names)
-        plan = Plan(target, feeds, destinations, allocators, unforeseeable=self._unforeseeable)
+        plan = Plan(target, feeds, destinations, allocators)
         try:
             results = plan.run(options)
         except MisfitOutputError:
-            if not plan.foreseen:
+            if not plan.has_foreseen:
                 raise
             # The model declares a shape that it does not give. Its allocators must wait for the real one.
-            results = Plan(target, feeds, destinations, allocators, unforeseeable=plan.foreseen).run(options)
-            self._unforeseeable |= plan.foreseen.keys()
+            results = Plan(target, feeds, destinations, allocators, foresees_shapes=False).run(options)
         return [results[name] for name in names]
 
     def _names(self, fetches: Iterable[str] | None) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from epconfig.options.table import build, duplicate
 from epconfig.runtime.factory import SessionFactory
 from epconfig.runtime.memory import Device
 from epconfig.runtime.report import SessionReport
-
-if TYPE_CHECKING:
-    pass
 
 
 class ModelBuilder:

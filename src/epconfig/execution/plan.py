@@ -1,6 +1,7 @@
 """Plan: feeds and fetches that have been checked, and that can then run any number of times."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -39,9 +40,8 @@ class Plan:
         allocators: Mapping[str, Callable[..., Any]],
         *,
         shares_feeds: bool = False,
-        unforeseeable: Iterable[str] = (),
+        foresees_shapes: bool = True,
     ) -> None:
-        """`unforeseeable` names outputs whose declared shapes are not to be trusted."""
         self._target = target
         self._sizes: Sizes = {}
         self._inputs: dict[str, Buffer] = {}
@@ -51,10 +51,10 @@ class Plan:
         given = self._inputs.keys() | self._other_feeds.keys()
         check_given(target.signature.required, given, "every run needs all of the model's inputs")
         self._fetches = {name: self._fetch(target.signature.output(name), to) for name, to in fetches.items()}
-        self.foreseen: dict[str, Shape] = {}
-        """The shape that each allocator was given before the run."""
+        self.has_foreseen = False
+        """An allocator's buffer was made for a shape that the model declares."""
         for name, allocator in allocators.items():
-            self._allocate(name, allocator, is_trusted=name not in unforeseeable)
+            self._allocate(name, allocator, is_trusted=foresees_shapes and not target.misdeclared.get(name))
         self._check_apart()
         self._needs_plain_run = bool(self._other_feeds) or not all(
             port.is_bindable for port in (*map(target.signature.input, given), *map(target.signature.output, fetches))
@@ -108,10 +108,16 @@ class Plan:
                 raise BindingError(f"{port} must be a scalar, not of the shape {list(buffer.shape)}")
             return
         if port.dtype == STRING:
-            source = np.asarray(source, STRING)
-            if not all(isinstance(item, str) for item in source.flat):
-                raise BindingError(f"{port} must hold only str")
+            with suppress(ValueError):
+                source = np.asarray(source, STRING)
+            if not isinstance(source, np.ndarray) or not all(isinstance(item, str) for item in source.flat):
+                raise BindingError(f"{port} must hold only str, in rows of one length")
             port.check_shape(source.shape, self._sizes)
+        elif port.type.startswith("seq(tensor") and isinstance(source, list):
+            element = Port(port.name, port.role, port.type.removeprefix("seq("), None)
+            if is_numeric(element.dtype):
+                buffers = [self._target.buffer(item, element, is_shared=False) for item in source]
+                source = [copied(each, Device.CPU, element).array for each in buffers]
         self._other_feeds[port.name] = source
 
     def _fetch(self, port: Port, destination: Any) -> _Fetch:
@@ -128,11 +134,17 @@ class Plan:
 
     def _give(self, fetch: _Fetch, buffer: Buffer) -> None:
         port = fetch.port
-        # A copy, as only inputs settle a dimension: two outputs' names for theirs are often made up.
-        port.check_shape(buffer.shape, dict(self._sizes))
+        declared = port.shape_for(self._sizes)
+        try:
+            # A copy, as only inputs settle a dimension: two outputs' names for theirs are often made up.
+            port.check_shape(buffer.shape, dict(self._sizes))
+            # Across devices, older releases compare only the number of elements.
+            is_checked = buffer.device == self._target.device or declared is not None
+        except BindingError:
+            if not self._target.is_misdeclared(port, self._inputs, declared):
+                raise
+            is_checked = False  # onnxruntime would hold the buffer to the declaration too.
         fetch.buffer = buffer
-        # Across devices, older releases compare only the number of elements.
-        is_checked = buffer.device == self._target.device or port.shape_for(self._sizes) is not None
         fetch.is_direct = is_checked and port.name not in self._inputs
 
     def _allocate(self, name: str, allocator: Callable[..., Any], *, is_trusted: bool) -> None:
@@ -148,7 +160,7 @@ class Plan:
             fetch.allocator = allocator
         elif buffer := self._ask(allocator, fetch, shape):
             self._give(fetch, buffer)
-            self.foreseen[name] = shape
+            self.has_foreseen = True
 
     def _ask(self, allocator: Callable[..., Any], fetch: _Fetch, shape: Shape) -> Buffer | None:
         source = allocator(shape, fetch.port.dtype, fetch.device or self._target.device)
@@ -190,6 +202,8 @@ class Plan:
         result = self._inputs[port.name] if is_feed else made
         if not isinstance(result, Buffer):
             return fetch.buffer.source if fetch.buffer and fetch.is_direct and not self._needs_plain_run else result
+        if fetch.allocator and port.shape_for(self._sizes) not in (None, result.shape):
+            self._target.misdeclared[port.name] = True
         if fetch.allocator and (buffer := self._ask(fetch.allocator, fetch, result.shape)):
             fetch.buffer = buffer
             self._check_apart()

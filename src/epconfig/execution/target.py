@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,9 @@ from epconfig.execution.run_options import GRAPH_IDS, NOT_CAPTURED, RunOptions, 
 from epconfig.execution.signature import Signature
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
-from epconfig.model.ports import Port
+from epconfig.model.ports import Port, Shape
+from epconfig.model.variables import VariableProfile
+from epconfig.options.entries import EXTERNAL_DATA_FOLDER
 from epconfig.options.names import either
 from epconfig.options.provider import capture_switch
 from epconfig.options.tensorrt import TensorRTProviderOptions
@@ -23,6 +26,7 @@ from epconfig.runtime import forks, webgpu
 from epconfig.runtime.failures import cause_of
 from epconfig.runtime.installed import VERSION, onnxruntime
 from epconfig.runtime.memory import AllocatorType, Device, memory_infos
+from epconfig.runtime.readback import entry_of
 
 if TYPE_CHECKING:
     from epconfig.model.graph import Input
@@ -49,6 +53,8 @@ class Target:
         self.session, self.guard = session, forks.watch(session)
         self._native = session._sess  # An IOBinding points at it, and set_providers() would free it.
         self.signature = Signature(session)
+        self.misdeclared: dict[str, bool] = {}
+        """For each output that has been in doubt, whether the model declares a shape that it does not give."""
         self._memory = list(memory_infos(session).values())
         is_webgpu = any(memory.device.type == "webgpu" for memory in self._memory)
         # Earlier releases have no WebGPU tensors in Python.
@@ -88,10 +94,28 @@ class Target:
         """What only the graph says of an input. It is read for the rare tensor that the metadata leaves in doubt."""
         return self._declared.get(name)
 
+    def is_misdeclared(self, port: Port, inputs: Mapping[str, Buffer], declared: Shape | None) -> bool:
+        """Asked when a buffer contradicts an output's declared shape. Exporters often leave a wrong one there."""
+        if port.name not in self.misdeclared:
+            from epconfig.execution.inference import infer_table
+
+            profiles = tuple(VariableProfile(name, each.dtype, each.shape) for name, each in inputs.items())
+            self.misdeclared[port.name] = False
+            with suppress(EpconfigError, OSError):
+                dims = infer_table(self._model, profiles, [port.name])[port.name].dims
+                expected = zip(declared or port.dims or (), dims or (), strict=False)
+                self.misdeclared[port.name] = any(isinstance(size, int) and size != real for size, real in expected)
+        return self.misdeclared[port.name]
+
+    @property
+    def _model(self) -> ModelData:
+        folder = entry_of(self.session, EXTERNAL_DATA_FOLDER)
+        return ModelData(self.session._model_path, self.session._model_bytes, folder)
+
     @cached_property
     def _declared(self) -> "dict[str, Input]":
         with suppress(ModelError, OSError):
-            graph = Inspection(ModelData(self.session._model_path, self.session._model_bytes)).graph
+            graph = Inspection(self._model).graph
             return graph.inputs if graph else {}
         return {}
 
@@ -99,7 +123,8 @@ class Target:
         if options is None:
             return NO_OPTIONS
         if not isinstance(options, RunOptions):
-            raise TypeError(f"options must be epconfig.RunOptions, not {type(options).__module__}'s own")
+            predicate = f"must be epconfig.RunOptions, not {type(options).__module__}.{type(options).__name__}"
+            raise ConfigError([error(Code.INVALID_VALUE, "options", predicate)])
         if options.cancelled:
             raise RunCancelledError("the run was cancelled before it began")
         if options.shrink_arenas and self.capturing_provider:
@@ -145,9 +170,9 @@ def _capturing_provider(session: Any) -> str | None:
     switches = {kind.provider: capture_switch(kind) for kind in PROVIDERS.values()}
     for provider in session.get_providers():
         if switch := switches.get(provider):
-            state = session.get_provider_options()[provider].get(switch)
-            with suppress(RuntimeError):  # It raises for an entry that is not set.
-                state = state or session.get_session_options().get_session_config_entry(webgpu.ENTRY_PREFIX + switch)
+            state = session.get_provider_options()[provider].get(switch) or entry_of(
+                session, webgpu.ENTRY_PREFIX + switch
+            )
             if state == "1":
                 return str(provider)
     return None

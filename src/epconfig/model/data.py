@@ -42,6 +42,10 @@ class ModelData:
         cls, content: bytes | bytearray | memoryview, external_data_dir: str | os.PathLike[str] | None = None
     ) -> "ModelData":
         """Bytes that refer to external data need the folder of those files."""
+        if isinstance(content, str | int | os.PathLike):
+            raise ModelError(
+                f"from_bytes takes a model's bytes, not {type(content).__name__}: use from_file for a path"
+            )
         content = bytes(content)
         _check_head("the model given as bytes", content[:_HEAD_BYTES])
         folder = None if external_data_dir is None else os.path.abspath(external_data_dir)

@@ -17,7 +17,7 @@ from epconfig.model.variables import VariableProfile, VariableProfileTable, chec
 
 Item = TypeVar("Item")
 
-_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 # Before this version of the format, every weight must be listed as an input too.
 _IR_WITH_UNLISTED_WEIGHTS = 4
 # A constant with more elements than this decides no shape.
@@ -28,7 +28,7 @@ def optimize(model: ModelData, table: VariableProfileTable) -> ModelData:
     check_table(table)
     if model._optimized_for == table:
         return model
-    cut = Cut(model, table.inputs, [profile.name for profile in table.outputs])
+    cut = Cut(model, table.inputs, [profile.name for profile in table.outputs], fixes_shapes=table._fixes_shapes)
     for value, profile in zip(cut.proto.graph.output, table.outputs, strict=True):
         if declared := cut.declared.get(profile.name):
             declared.check_dtype(profile.dtype)
@@ -37,7 +37,9 @@ def optimize(model: ModelData, table: VariableProfileTable) -> ModelData:
 
 
 class Cut:
-    def __init__(self, model: ModelData, inputs: Sequence[VariableProfile], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, model: ModelData, inputs: Sequence[VariableProfile], outputs: Sequence[str], *, fixes_shapes: bool = True
+    ) -> None:
         """With no outputs named, the model's own are kept."""
         if is_ort_format(model):
             raise ModelError(f"{model} is in the .ort format, whose graph cannot be edited: use its ONNX form")
@@ -48,7 +50,7 @@ class Cut:
         self._folder = model.external_data_dir or (model.path and os.path.dirname(model.path))
         self._has_data_files = any(True for _ in external_tensors(self.proto))
         self._sources = (*model._sources, *filter(None, [model.path]), *self._data_files())
-        self._fix_inputs(inputs)
+        self._fix_inputs(inputs, fixes_shapes)
         self._keep(outputs or list(self.declared), {profile.name for profile in inputs})
         for path, size in self._data_files().items():
             if self._folder is None:
@@ -74,7 +76,7 @@ class Cut:
         extents = extents_in(self.proto, self._model) if self._has_data_files else ()
         return {os.path.join(self._folder or "", name): end for name, end, _ in extents}
 
-    def _fix_inputs(self, profiles: Iterable[VariableProfile]) -> None:
+    def _fix_inputs(self, profiles: Iterable[VariableProfile], fixes_shapes: bool) -> None:
         values = {value.name: value for value in self.proto.graph.input}
         sizes: Sizes = {}
         for profile in profiles:
@@ -83,7 +85,8 @@ class Cut:
             port = port_of_value(values[profile.name], "input")
             port.check_dtype(profile.dtype)
             port.check_shape(tuple(size or 0 for size in profile.dims or ()), sizes)
-            _describe(values[profile.name], port.type, profile.dims)
+            if fixes_shapes:
+                _describe(values[profile.name], port.type, profile.dims)
 
     def _weights(self) -> set[str]:
         graph = self.proto.graph
@@ -112,7 +115,8 @@ class Cut:
         listed = kept if self.proto.ir_version < _IR_WITH_UNLISTED_WEIGHTS else set()
         _filter(graph.input, lambda value: value.name in fed or value.name in listed)
         # Exporters record the shapes of their trial input. Only a custom operator's cannot be worked out afresh.
-        custom = {name for node in graph.node if node.domain not in _STANDARD_DOMAINS for name in node.output}
+        known = {*_KNOWN_DOMAINS, *(function.domain for function in self.proto.functions)}
+        custom = {name for node in graph.node if node.domain not in known for name in node.output}
         _filter(graph.value_info, lambda value: value.name in custom)
         del graph.output[:]
         for name in outputs:

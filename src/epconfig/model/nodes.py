@@ -14,6 +14,8 @@ from epconfig.model.messages import FunctionProto, GraphProto, NodeProto, Tensor
 # A constant with more elements than this is no shape, axis list or index.
 _LARGEST_SMALL_CONSTANT = 64
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+COUNTING = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
+"""Operators whose input's values decide their output's size."""
 
 
 class Basis(Flag):
@@ -64,7 +66,7 @@ def tensors_read(graph: GraphProto) -> Iterator[str]:
 def tensors_read_by(node: NodeProto) -> Iterator[str]:
     """A subgraph can read any tensor around it."""
     yield from node.input
-    for subgraph in _subgraphs(node):
+    for subgraph in subgraphs_of(node):
         yield from tensors_read(subgraph)
         yield from (output.name for output in subgraph.output)
 
@@ -83,7 +85,7 @@ class _Walk:
                 known.update(zip(node.output, self._call(function, arguments, is_nested=is_nested), strict=False))
                 continue
             basis = Basis.DATA if str(node.op_type).startswith(_RANDOM) else _basis_of(node.input, known)
-            result, subgraphs = _result_of(node, basis), _subgraphs(node)
+            result, subgraphs = _result_of(node, basis), subgraphs_of(node)
             for subgraph in subgraphs:
                 inner = known.new_child(_constants(subgraph))
                 self.through(subgraph.node, inner, is_nested=True)
@@ -110,12 +112,12 @@ def _result_of(node: NodeProto, basis: Basis) -> Basis:
             return basis | Basis.BULK
         case "Range" | "Expand" | "Tile":
             return basis | Basis.BULK
-        case "NonZero" | "Unique" | "Compress" | "NonMaxSuppression" if Basis.DATA in basis:
+        case operator if operator in COUNTING and Basis.DATA in basis:
             return basis | Basis.COUNTS
     return basis
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 

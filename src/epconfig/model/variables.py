@@ -1,7 +1,7 @@
 """The inputs and outputs of a model at fixed shapes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,8 @@ class VariableProfileTable(Mapping[str, VariableProfile]):
 
     inputs: tuple[VariableProfile, ...]
     outputs: tuple[VariableProfile, ...]
+    _fixes_shapes: bool = field(default=True, repr=False)
+    """False where onnxruntime would misjudge the graph if it knew the inputs' sizes beforehand."""
 
     @cached_property
     def _by_name(self) -> dict[str, VariableProfile]:

@@ -64,11 +64,15 @@ def _other_settings(session: Any, setup: Setup) -> Iterator[Finding]:
             yield _difference(f"session.{name}", *(getattr(v, "name", v) for v in (sent, getattr(live, name))))
     sharing = {SHARE_ALLOCATORS: "1"} if setup.shared_arenas else {}
     for name, sent in (sharing | native_entries(setup.session)).items():
-        entry = None
-        with suppress(RuntimeError):  # It raises for an entry that is not set.
-            entry = live.get_session_config_entry(name)
-        if entry != sent:
+        if (entry := entry_of(session, name)) != sent:
             yield _difference(setup.entry_key(name), sent, entry)
+
+
+def entry_of(session: Any, name: str) -> str | None:
+    try:
+        return str(session.get_session_options().get_session_config_entry(name))
+    except RuntimeError:  # It is not set.
+        return None
 
 
 def _difference(key: str, sent: object, reported: object) -> Finding:
