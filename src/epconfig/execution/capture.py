@@ -28,9 +28,8 @@ def run_captured(
     """Fills the buffers among `outputs`, and gives new ones for the rest. The caller holds the target's lock."""
     if options.graph_id == NOT_CAPTURED:
         binding = Binding(target, inputs, outputs)
-        results = binding.run(
-            target, options
-        )  # Those on the device lie in the arena, where replays have their scratch.
+        # These are copied out too: they lie in the arena, where replays have their scratch memory.
+        results = binding.run(target, options)
     else:
         graph = _graph_for(target, inputs, options)
         binding, results = graph.binding, graph.replay(target, inputs, options)

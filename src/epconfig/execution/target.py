@@ -100,11 +100,11 @@ class Target:
             from epconfig.execution.inference import infer_table
 
             profiles = tuple(VariableProfile(name, each.dtype, each.shape) for name, each in inputs.items())
-            self.misdeclared[port.name] = False
+            dims = None
             with suppress(EpconfigError, OSError):
                 dims = infer_table(self._model, profiles, [port.name])[port.name].dims
-                expected = zip(declared or port.dims or (), dims or (), strict=False)
-                self.misdeclared[port.name] = any(isinstance(size, int) and size != real for size, real in expected)
+            expected = zip(declared or port.dims or (), dims or (), strict=False)
+            self.misdeclared[port.name] = any(isinstance(size, int) and size != real for size, real in expected)
         return self.misdeclared[port.name]
 
     @property
@@ -170,9 +170,7 @@ def _capturing_provider(session: Any) -> str | None:
     switches = {kind.provider: capture_switch(kind) for kind in PROVIDERS.values()}
     for provider in session.get_providers():
         if switch := switches.get(provider):
-            state = session.get_provider_options()[provider].get(switch) or entry_of(
-                session, webgpu.ENTRY_PREFIX + switch
-            )
-            if state == "1":
+            option = session.get_provider_options()[provider].get(switch)
+            if (option or entry_of(session, webgpu.ENTRY_PREFIX + switch)) == "1":
                 return str(provider)
     return None
