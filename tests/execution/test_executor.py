@@ -403,22 +403,6 @@ def test_the_tag_and_the_log_level_reach_the_log(capfd):
         assert ("request-7" in capfd.readouterr().err) == is_logged
 
 
-def test_shrinking_gives_an_arenas_memory_back():
-    def resident():
-        with open("/proc/self/statm") as status:
-            return int(status.read().split()[1]) * 4096
-
-    executor = executor_for(
-        "g (float[1] x, int64[1] n) => (float[1] y) { wide = Expand(x, n) y = ReduceMax<axes = [0]>(wide) }"
-    )
-    feeds = {"x": np.ones(1, np.float32), "n": np.array([2**26])}
-    executor.execute(feeds | {"n": np.array([1])})  # An arena keeps its first block.
-    executor.execute(feeds)
-    grown = resident()
-    same(executor.execute(feeds | {"n": np.array([1])}, options=RunOptions(shrink_arenas=True)), [[1]])
-    assert resident() < grown - 2**27
-
-
 def test_shrinking_is_harmless_with_no_arena():
     executor = executor_for(DOUBLE, session={"enable_cpu_mem_arena": False})
     same(executor.execute({"x": X}, ["y"], options=RunOptions(shrink_arenas=True)), [2 * X])

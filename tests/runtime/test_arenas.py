@@ -57,6 +57,21 @@ def test_another_librarys_sessions_share_it_too():
     )
 
 
+def test_shrinking_gives_an_arenas_memory_back(write):
+    run(
+        """
+        session = create_session(sys.argv[1], COPY)
+        hold(session, 1)
+        hold(session, 40)  # Its block is free again, but too small for the next, and it counts against the limit.
+        with pytest.raises(ModelError, match="Available memory"):
+            hold(session, 50)
+        Executor(session).execute({"x": np.ones((1, 2), np.float32)}, options=RunOptions(shrink_arenas=True))
+        hold(session, 50)
+        """,
+        write(f'providers = ["cpu"]\n[cpu_arena]\n{LIMITED}'),
+    )
+
+
 @pytest.mark.machine("full")
 def test_each_card_has_its_own_shared_arena(write):
     run(
