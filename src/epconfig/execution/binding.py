@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from epconfig.errors import BindingError
-from epconfig.execution.buffers import Buffer, copied, of_value
+from epconfig.execution.buffers import Buffer, copied, of_value, on_host
 from epconfig.execution.run_options import RunOptions
 from epconfig.execution.target import NO_OPTIONS, Target, run_failure
 from epconfig.model.elements import BFLOAT16
 from epconfig.model.ports import Port
 from epconfig.runtime.failures import cause_of
-from epconfig.runtime.installed import onnxruntime
 from epconfig.runtime.memory import Device
 
 Destinations = Mapping[str, Buffer | Device]
@@ -89,4 +88,4 @@ def _result(value: Any, port: Port, device: Device) -> Buffer:
     if port.dtype == BFLOAT16:
         return copied(of_value(value, port.dtype, device), device, port)
     array = value.numpy()  # It shares the memory, and holds it by itself.
-    return Buffer(array, onnxruntime.OrtValue.ortvalue_from_numpy(array), port.dtype, array.shape, device, array)
+    return on_host(array, array, port)

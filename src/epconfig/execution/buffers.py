@@ -71,7 +71,7 @@ def _of_array(source: Any, array: Any, port: Port, is_shared: bool) -> Buffer:
             raise BindingError(f"{port} is not {flaw}, so onnxruntime cannot work in its memory: use a copy of it")
         array = array.copy(order="C")
     # A view, so that a later change of the caller's shape or dtype attribute is none of ours.
-    return _on_host(source, array.view(), port)
+    return on_host(source, array.view(), port)
 
 
 def _check_elements(dtype: np.dtype[Any], port: Port) -> None:
@@ -80,7 +80,7 @@ def _check_elements(dtype: np.dtype[Any], port: Port) -> None:
     port.check_dtype(dtype)
 
 
-def _on_host(source: Any, array: Any, port: Port) -> Buffer:
+def on_host(source: Any, array: Any, port: Port) -> Buffer:
     if array.dtype != BFLOAT16:
         value = OrtValue.ortvalue_from_numpy(array)
     elif hasattr(OrtValue, "ortvalue_from_numpy_with_onnx_type"):
@@ -115,7 +115,7 @@ def _of_dlpack(source: Any, port: Port, is_shared: bool) -> tuple[Buffer, bool]:
     if getattr(source, "is_neg", bool)():
         raise BindingError(f"{port} is negated only by a flag of PyTorch's, which DLPack drops: call resolve_neg()")
     try:
-        kind, number = source.__dlpack_device__()
+        kind, _ = source.__dlpack_device__()
         if kind in _DLPACK_ON_HOST:
             with suppress(RuntimeError, BufferError):  # numpy lacks bfloat16. Any other cause comes up again below.
                 array = np.from_dlpack(source)
@@ -134,7 +134,7 @@ def _of_dlpack(source: Any, port: Port, is_shared: bool) -> tuple[Buffer, bool]:
         raise
     except Exception as failure:
         raise BindingError(f"{port} cannot be shared through DLPack: {cause_of(failure)}") from failure
-    buffer, _ = _of_ort_value(value, port, Device("cuda", number) if kind == _DLPACK_ON_CUDA else Device.CPU)
+    buffer, _ = _of_ort_value(value, port, Device.CPU)  # These releases say which card a value is on.
     buffer.source = source
     return buffer, True
 
@@ -170,7 +170,7 @@ def allocate(port: Port, shape: Shape, dtype: np.dtype[Any], device: Device) -> 
     """Outside any session's arena, so that no run's scratch memory can fall on it."""
     if device == Device.CPU:
         array = np.empty(shape, dtype)
-        return _on_host(array, array, port)
+        return on_host(array, array, port)
     element = ONNX_BFLOAT16 if dtype == BFLOAT16 else dtype.type
     try:
         return of_value(OrtValue.ortvalue_from_shape_and_type(shape, element, device.type, device.id), dtype, device)

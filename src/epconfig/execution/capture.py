@@ -69,7 +69,6 @@ class _Graph:
         self._results = trial.run(target, options, skips_capture=True)
         # What the CPU makes follows from the shapes, and its upload must not be recorded: its source will be gone.
         recorded = {name: buffer for name, buffer in self._results.items() if name not in made_on_cpu}
-        self._is_constant = not recorded
         self.binding = Binding(target, fixed, recorded)
         self._skips_capture = False
         if recorded and target.device.type == "webgpu":
@@ -104,7 +103,7 @@ class _Graph:
                     f"{port} has a new value, but it is read on the CPU, so the captured graph holds the old one: "
                     + remedy
                 )
-        if not self._is_constant:
+        if self.binding.written:  # Otherwise every output follows from the shapes.
             self.binding.launch(target, options, skips_capture=self._skips_capture)
         return self._results
 

@@ -90,9 +90,9 @@ class Model:
 
     def get_variable(self, name: str) -> Any:
         """The buffer that was attached, or else a numpy array, which is writable for an input."""
-        variables, port = self._variables, self._table[name]
+        variables, profile = self._variables, self._table[name]
         if self._plan is None:
-            raise BindingError(f"the model is closed, so it no longer has {port.name}")
+            raise BindingError(f"the model is closed, so it no longer has {profile.name}")
         if (variable := variables[name]) is None:
             raise BindingError(f"output {name} has a shape that only a run can show: call run() first")
         return variable

@@ -56,7 +56,7 @@ class Plan:
         for name, allocator in allocators.items():
             self._allocate(name, allocator, is_trusted=foresees_shapes and not target.misdeclared.get(name))
         self._check_apart()
-        self._needs_plain_run = bool(self._other_feeds) or not all(
+        self._needs_plain_run = not all(
             port.is_bindable for port in (*map(target.signature.input, given), *map(target.signature.output, fetches))
         )
         if self._needs_plain_run and target.capturing_provider:

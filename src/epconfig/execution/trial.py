@@ -7,7 +7,7 @@ import numpy as np
 
 from epconfig.errors import BindingError, ModelError
 from epconfig.execution.signature import Signature
-from epconfig.model.elements import BFLOAT16, STRING, dtype_of
+from epconfig.model.elements import BFLOAT16, STRING
 from epconfig.model.ports import Port
 from epconfig.runtime.failures import cause_of
 
@@ -16,12 +16,13 @@ def run_once(session: Any, given: Mapping[str, Any], shapes: Mapping[str, Sequen
     """Each output by name. An input that is not given is generated, in its shape from `shapes` if it has one."""
     signature = Signature(session)
     feeds = {name: _fitted(signature.input(name), array) for name, array in given.items()}
-    missing = [declared for declared in session.get_inputs() if declared.name not in feeds]
-    sizes = _named_sizes(session.get_inputs(), {**shapes, **{name: array.shape for name, array in feeds.items()}})
+    inputs = [signature.inputs[declared.name] for declared in session.get_inputs()]
+    missing = [port for port in inputs if port.name not in feeds]
+    sizes = _named_sizes(inputs, {**shapes, **{name: array.shape for name, array in feeds.items()}})
     random = np.random.default_rng(0)
-    for declared in missing:
-        if not declared.type.startswith("optional"):
-            feeds[declared.name] = _generated(declared, shapes.get(declared.name), sizes, random)
+    for port in missing:
+        if not port.is_optional:
+            feeds[port.name] = _generated(port, shapes.get(port.name), sizes, random)
     try:
         outputs = session.run(None, feeds)
     except Exception as failure:
@@ -38,13 +39,9 @@ def _fitted(port: Port, array: Any) -> Any:
     return array
 
 
-def _is_fixed(dimension: object) -> bool:
-    return isinstance(dimension, int) and dimension >= 0
-
-
-def _named_sizes(inputs: Sequence[Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def _named_sizes(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str | None, int]:
     """Inputs that share a dimension's name must agree on its size."""
-    declared_shapes = {declared.name: declared.shape for declared in inputs}
+    declared_shapes = {port.name: port.dims or () for port in inputs}
     return {
         dimension: size
         for name, shape in shapes.items()
@@ -53,14 +50,15 @@ def _named_sizes(inputs: Sequence[Any], shapes: Mapping[str, Sequence[int]]) -> 
     }
 
 
-def _generated(declared: Any, usual: Sequence[int] | None, sizes: Mapping[str, int], random: Any) -> Any:
-    if (dtype := dtype_of(declared.type)) is None or dtype == BFLOAT16:
-        raise BindingError(f"input {declared.name} is a {declared.type}, which cannot be generated or given as .npy")
-    if usual is None or len(usual) != len(declared.shape):
-        usual = [1] * len(declared.shape)
+def _generated(port: Port, usual: Sequence[int] | None, sizes: Mapping[str | None, int], random: Any) -> Any:
+    if (dtype := port.dtype) is None or dtype == BFLOAT16:
+        raise BindingError(f"{port} is a {port.type}, which cannot be generated or given as .npy")
+    dims = port.dims or ()
+    if usual is None or len(usual) != len(dims):
+        usual = [1] * len(dims)
     shape = [
-        dimension if _is_fixed(dimension) else sizes.get(dimension, size)
-        for dimension, size in zip(declared.shape, usual, strict=True)
+        dimension if isinstance(dimension, int) else sizes.get(dimension, size)
+        for dimension, size in zip(dims, usual, strict=True)
     ]
     try:
         if dtype.kind == "f":
@@ -68,4 +66,4 @@ def _generated(declared: Any, usual: Sequence[int] | None, sizes: Mapping[str, i
         # A one is a valid token, mask and length, where a random integer or a zero is often not.
         return np.full(shape, "text" if dtype.kind == "O" else 1, dtype)
     except (MemoryError, ValueError):
-        raise BindingError(f"input {declared.name}, of shape {shape}, is too large to generate") from None
+        raise BindingError(f"{port}, of shape {shape}, is too large to generate") from None

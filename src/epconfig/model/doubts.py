@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import zip_longest
 
 import numpy as np
@@ -17,14 +18,18 @@ def misinferred(model: ModelProto) -> list[NodeProto]:
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if _is_constant(node)}
     functions = {(function.domain, function.name): function.node for function in model.functions}
 
-    def is_misinferred(node: NodeProto) -> bool:
+    @cache
+    def in_function(domain: str, name: str) -> bool:
         # Taken out, so that a function which calls itself ends the search.
-        body = functions.pop(key := (node.domain, node.op_type), None)
-        inner = [*(body or ()), *(each for subgraph in subgraphs_of(node) for each in subgraph.node)]
-        found = _drops_a_window(node) or _rounds_a_scale(node, constants) or any(map(is_misinferred, inner))
-        if body is not None:
-            functions[key] = body
-        return found
+        return any(map(is_misinferred, functions.pop((domain, name), ())))
+
+    def is_misinferred(node: NodeProto) -> bool:
+        return (
+            _drops_a_window(node)
+            or _rounds_a_scale(node, constants)
+            or in_function(node.domain, node.op_type)
+            or any(is_misinferred(inner) for subgraph in subgraphs_of(node) for inner in subgraph.node)
+        )
 
     return [node for node in graph.node if is_misinferred(node)]
 

@@ -9,7 +9,7 @@ from epconfig.errors import BindingError, ModelError
 from epconfig.model.data import ModelData, check_data_file, is_ort_format
 from epconfig.model.elements import onnx_type_of
 from epconfig.model.graph import extents_in, external_tensors, read_proto
-from epconfig.model.inspection import lacks_folder
+from epconfig.model.inspection import Inspection, lacks_folder
 from epconfig.model.messages import TensorProto, ValueInfoProto
 from epconfig.model.nodes import tensors_read_by
 from epconfig.model.ports import Port, Sizes, check_given, no_such
@@ -47,7 +47,7 @@ class Cut:
         graph = self.proto.graph
         self.declared = {value.name: port_of_value(value, "output") for value in graph.output}
         """The model's own outputs, as its author wrote them."""
-        self._folder = model.external_data_dir or (model.path and os.path.dirname(model.path))
+        self._folder = Inspection(model).data_folder
         self._has_data_files = any(True for _ in external_tensors(self.proto))
         self._sources = (*model._sources, *filter(None, [model.path]), *self._data_files())
         self._fix_inputs(inputs, fixes_shapes)
@@ -81,7 +81,8 @@ class Cut:
         sizes: Sizes = {}
         for profile in profiles:
             if profile.name not in values:
-                raise no_such("input", profile.name, [name for name in values if name not in self._weights()])
+                weights = self._weights()
+                raise no_such("input", profile.name, [name for name in values if name not in weights])
             port = port_of_value(values[profile.name], "input")
             port.check_dtype(profile.dtype)
             port.check_shape(tuple(size or 0 for size in profile.dims or ()), sizes)
