@@ -10,6 +10,7 @@ from epconfig.checks.validation import check_layers
 from epconfig.config.limits import DEFAULT_TIMEOUT
 from epconfig.config.overrides import ENV_VARIABLE, from_overrides, from_variables
 from epconfig.config.schema import SessionConfig
+from epconfig.config.setup import Setup
 from epconfig.config.stack import override_layers, read_stack
 from epconfig.errors import Finding
 from epconfig.model.data import ModelLike
@@ -45,7 +46,7 @@ def create_session(
     overrides: Mapping[str, object] | None = None,
 ) -> "Session":
     """Load a config and create its session, for `model` or else for the config's own."""
-    return SessionFactory.from_config(load(path, env=env, overrides=overrides)).create(model)
+    return SessionFactory._of_checked(Setup.of(load(path, env=env, overrides=overrides))).create(model)
 
 
 def validate(

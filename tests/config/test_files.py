@@ -103,17 +103,8 @@ def test_a_wrong_file_gets_one_error_that_names_the_cause(write, name, text, cod
     assert words in str(found).removeprefix(str(path))
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
-        'cache_dir = ".cache"',
-        "cpus_shared_by = 2",
-        "openvino.device_type = 'GPU'",
-        'session.intra_op_num_threads = "auto"',
-    ],
-)
-def test_what_is_not_built_is_refused_rather_than_ignored(write, setting):
-    assert refused(epconfig.load, write(f'providers = ["cpu"]\n{setting}'))[0].line == 2
+def test_what_is_not_built_is_refused_rather_than_ignored(write):
+    assert refused(epconfig.load, write('providers = ["cpu"]\nopenvino.device_type = "GPU"'))[0].line == 2
 
 
 def test_all_errors_come_at_once_each_at_its_line(write):

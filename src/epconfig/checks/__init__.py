@@ -27,6 +27,7 @@ _RULES = (
     session.minimal_build,
     session.cpu_fallback,
     session.inter_op_threads,
+    session.sharing_needs_auto,
     session.affinities,
     session.forced_by_a_provider,
     arenas.sharing_is_allowed,
@@ -34,6 +35,7 @@ _RULES = (
     shapes.table,
     shapes.strings,
     unused.tables,
+    unused.cache_dir,
 )
 
 

@@ -19,6 +19,7 @@ from epconfig.options.kinds import shown
 from epconfig.options.names import all_of, counted, suggest
 from epconfig.options.optimizers import OPTIMIZERS
 from epconfig.options.provider import forced_settings, short_name
+from epconfig.options.threads import AUTO, automatic
 
 
 def cpu_fallback(setup: Setup) -> Iterator[Finding]:
@@ -28,10 +29,16 @@ def cpu_fallback(setup: Setup) -> Iterator[Finding]:
 
 
 def inter_op_threads(setup: Setup) -> Iterator[Finding]:
-    threads = setup.session.inter_op_num_threads or 0
-    if threads > 1 and setup.session.execution_mode != "parallel" and setup.knows("session.execution_mode"):
+    is_several = setup.session.inter_op_num_threads not in (None, 0, 1)
+    if is_several and setup.session.execution_mode != "parallel" and setup.knows("session.execution_mode"):
         hint = 'set execution_mode = "parallel", or use intra_op_num_threads'
         yield warning(Code.IGNORED_OPTION, "session.inter_op_num_threads", "does nothing in sequential mode", hint)
+
+
+def sharing_needs_auto(setup: Setup) -> Iterator[Finding]:
+    if (setup.cpus_shared_by or 1) > 1 and not automatic(setup.session) and setup.knows_table("session"):
+        hint = f'set session.intra_op_num_threads = "{AUTO}", or remove this'
+        yield warning(Code.IGNORED_OPTION, "cpus_shared_by", f'does nothing unless threads are "{AUTO}"', hint)
 
 
 def affinities(setup: Setup) -> Iterator[Finding]:
@@ -79,7 +86,7 @@ def minimal_build(setup: Setup) -> Iterator[Finding]:
 
 def fits_the_processors(setup: Setup, usable: Collection[int]) -> Iterator[Finding]:
     """`usable` counts from 0, as the system does. CI's processors are not a server's, so this is for creation."""
-    if (threads := setup.session.intra_op_num_threads or 0) > len(usable):
+    if isinstance(threads := setup.session.intra_op_num_threads, int) and threads > len(usable):
         predicate = f"is {threads}, but this process may use {counted(len(usable), 'processor')}, so they will contend"
         yield warning(Code.SUSPICIOUS_VALUE, "session.intra_op_num_threads", predicate, f"use {len(usable)} or fewer")
     for group in filter(None, str(setup.session.entries.get(AFFINITIES, "")).split(";")):

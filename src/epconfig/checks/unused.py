@@ -1,4 +1,4 @@
-"""Tables that no provider will ever get."""
+"""Tables and keys that no provider will ever use."""
 
 from collections.abc import Iterator
 
@@ -26,6 +26,17 @@ def tables(setup: Setup) -> Iterator[Finding]:
     takers = {name for name, provider in setup.tables.items() if profile_keys(provider)}
     if setup.shapes and "shapes" not in excused and takers.isdisjoint({*setup.names, *excused}):
         yield _unused("shapes", "tensorrt")
+
+
+def cache_dir(setup: Setup) -> Iterator[Finding]:
+    if not setup.cache_dir or not setup.knows("providers", "require"):
+        return
+    may_end_on_cpu = "cpu" in setup.names and set(setup.require) <= {"cpu"}
+    keeps_engines = "tensorrt" in setup.names and setup.tensorrt_caches
+    serves_others = (setup.provenance.tables_for_others - set(setup.names)) & {"cpu", "tensorrt", "cache_dir"}
+    if not (may_end_on_cpu or keeps_engines or serves_others):
+        predicate = "has nothing to keep: it holds the graph of a session on the CPU alone, and TensorRT's engines"
+        yield warning(Code.IGNORED_OPTION, "cache_dir", predicate, "remove it")
 
 
 def _unused(key: str, provider: str) -> Finding:

@@ -63,6 +63,8 @@ def run(
         say(f"provider  {provider}" + (f" ({', '.join(details)})" if details else ""))
     for skipped in report.skipped:
         say(f"skipped   {skipped.provider}: {skipped.reason}")
+    if report.cache:
+        say(f"cache     {report.cache.status}: {report.cache.reason}")
     for tensor in described:
         shape = "" if tensor["shape"] is None else f" {tensor['shape']}"
         say(f"output    {tensor['name']}: {tensor['dtype']}{shape}")

@@ -8,8 +8,10 @@ import click
 from epconfig.api import load
 from epconfig.cli.arguments import env_option, format_option, set_option
 from epconfig.cli.output import print_json, reporting_failure, say
-from epconfig.config.additions import additions
+from epconfig.config.additions import Addition, additions
 from epconfig.config.setup import Setup
+from epconfig.options.threads import automatic
+from epconfig.runtime.processors import threads_each
 
 _WIDEST_COLUMN = 72
 
@@ -31,6 +33,8 @@ def show(file: str, env: str | None, overrides: dict[str, str], output_format: s
     ]
     sent = {provider.provider: setup.native_options(provider) for provider in setup.providers}
     added = list(additions(setup))
+    for name in automatic(setup.session):
+        added.append(Addition(f"session.{name}", str(threads_each(setup.cpus_shared_by)), "what auto comes to here"))
     if output_format == "json":
         print_json({"values": values, "added": list(map(asdict, added)), "options": sent})
         return

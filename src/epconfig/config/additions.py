@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from epconfig.config.setup import Setup
 from epconfig.options.entries import (
     ENTRIES,
+    PARALLEL_PREPACKING,
     RECORD_PLACEMENT,
     SAVE_FORMAT,
     SAVED_DATA_FILE,
@@ -42,12 +43,25 @@ def additions(setup: Setup) -> Iterator[Addition]:
         yield Addition(f"session.entries.{RECORD_PLACEMENT}", "1", reason)
     if setup.shared_arenas and SHARE_ALLOCATORS not in native_entries(setup.session):
         yield Addition(f"session.entries.{SHARE_ALLOCATORS}", "1", f"for {all_of(setup.shared_arenas)}")
+    yield from _for_the_cache(setup) if setup.cache_dir else ()
     if name := own_data_file(setup):
         reason = "only for a model with external data, which the saved model could not find otherwise"
         yield Addition(f"session.entries.{SAVED_DATA_FILE}", name, reason)
     if saves_onnx(setup) and SAVED_DATA_THRESHOLD not in native_entries(setup.session):
         reason = f"only before onnxruntime {SAVES_SMALL_EXTERNALS}, which would not save that tensor otherwise"
         yield Addition(f"session.entries.{SAVED_DATA_THRESHOLD}", "the smallest external tensor's size", reason)
+
+
+def _for_the_cache(setup: Setup) -> Iterator[Addition]:
+    for cache in setup.tensorrt_caches if "tensorrt" in setup.names else ():
+        yield Addition(f"tensorrt.{cache.switch}", "true", "for cache_dir")
+        yield Addition(f"tensorrt.{cache.folder}", "a folder in cache_dir", "for cache_dir")
+    if "cpu" in setup.names:
+        reason = "only to load the graph that cache_dir holds for the CPU, which is optimized already"
+        yield Addition("session.graph_optimization_level", "disabled", reason)
+        if PARALLEL_PREPACKING not in native_entries(setup.session):
+            reason = f"only to load that graph, from onnxruntime {ENTRIES[PARALLEL_PREPACKING].since}"
+            yield Addition(f"session.entries.{PARALLEL_PREPACKING}", "1", reason)
 
 
 def saves_onnx(setup: Setup) -> bool:

@@ -12,6 +12,7 @@ from epconfig.options.entries import ENTRIES, OPEN_FAMILIES, CheckedEntries
 from epconfig.options.kinds import NUMBER, Address, Boolean, Choice, Items, Kind, Size, Text, Verbatim, Whole
 from epconfig.options.releases import OLDEST
 from epconfig.options.table import Named, Section, options_of
+from epconfig.options.threads import AUTO, ThreadCount
 
 Schema = dict[str, Any]
 
@@ -78,6 +79,8 @@ def _forms(kind: Kind) -> list[Schema]:
             return [{"const": 0}, _spelt(["0"])]
         case Boolean():
             return [{"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 1}, _spelt(Boolean.WORDS)]
+        case ThreadCount(minimum, maximum):
+            return [{"const": AUTO}, *_forms(Whole(minimum, maximum)), _spelt([AUTO])]
         case Whole(minimum, maximum):
             unit = r"\s*[kKmMgGtT]?[iI]?[bB]?" if isinstance(kind, Size) else ""
             number = NUMBER.replace("e", "[eE]")

@@ -94,6 +94,12 @@ class SessionConfig(Table):
     device_id: Count = None
     """The device of CUDA and TensorRT, where they set none."""
 
+    cache_dir: Annotated[str | None, Location(Role.FILLS_FOLDER)] = None
+    """A folder that makes later starts fast. It keeps the CPU's optimized graph, and TensorRT's engines and timings."""
+
+    cpus_shared_by: Annotated[int | None, Whole(1)] = None
+    """How many sessions run at once on the CPUs that this process may use. Threads that are `auto` divide by it."""
+
     # A field here is all that registers a provider.
     tensorrt: TensorRTProviderOptions = Field(default_factory=TensorRTProviderOptions)
     cuda: CUDAProviderOptions = Field(default_factory=CUDAProviderOptions)

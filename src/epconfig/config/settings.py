@@ -51,11 +51,16 @@ class Setting:
         return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False")
 
 
-def settings_in(table: Table, *prefix: str) -> Iterator[Setting]:
-    """What is set in a table and the tables inside it. Unchecked keys are included where we know them."""
+def settings_in(table: Table, *prefix: str, implied: Mapping[str, Any] | None = None) -> Iterator[Setting]:
+    """What is set in a table and the tables inside it. Unchecked keys are included where we know them.
+
+    `implied` counts among the neighbours: it is what epconfig will set.
+    """
     values, declared = given(table), options_of(type(table))
     grouped = {group: values.pop(group, {}) for group in ("entries", "unchecked")}
-    neighbours = values | {name: value for group in grouped.values() for name, value in group.items()}
+    neighbours = {**(implied or {}), **values} | {
+        name: value for group in grouped.values() for name, value in group.items()
+    }
     for name, value in values.items():
         if isinstance(value, Table):
             yield from settings_in(value, *prefix, name)

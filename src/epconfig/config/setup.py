@@ -12,6 +12,7 @@ from epconfig.options.arena import ArenaSettings
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, profile_keys, short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
+from epconfig.options.tensorrt import TensorRTCache, TensorRTProviderOptions, unclaimed_caches
 
 AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
 
@@ -36,6 +37,8 @@ class Setup:
     """Keys whose values were refused, and so are absent here."""
     arenas: dict[str, ArenaSettings] = field(default_factory=dict)
     """By the name of the table."""
+    cache_dir: str | None = None
+    cpus_shared_by: int | None = None
 
     @classmethod
     def of(cls, config: SessionConfig, refused: Iterable[str] = ()) -> "Setup":
@@ -50,6 +53,8 @@ class Setup:
             unlisted=tuple(getattr(config, name) for name in PROVIDERS if name not in config.providers),
             refused=frozenset(refused),
             arenas={CPU_ARENA: config.cpu_arena, CUDA_ARENA: config.cuda_arena},
+            cache_dir=config.cache_dir,
+            cpus_shared_by=config.cpus_shared_by,
         )
 
     @cached_property
@@ -88,7 +93,14 @@ class Setup:
     @cached_property
     def _settings(self) -> list[Setting]:
         tables = {**self.tables, "session": self.session, **self.arenas}
-        return [setting for name, table in tables.items() for setting in settings_in(table, name)]
+        implied = dict.fromkeys((cache.switch for cache in self.tensorrt_caches), True)
+        return [setting for name, table in tables.items() for setting in settings_in(table, name, implied=implied)]
+
+    @cached_property
+    def tensorrt_caches(self) -> tuple[TensorRTCache, ...]:
+        """Those that are left to cache_dir."""
+        tensorrt = self.table(TensorRTProviderOptions)
+        return unclaimed_caches(tensorrt) if tensorrt and self.cache_dir else ()
 
     def places(self, model_path: str | None) -> list[Place]:
         return places_in(self.settings(), model_path)

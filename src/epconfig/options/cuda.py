@@ -12,6 +12,7 @@ from epconfig.options.declaration import (
     Needs,
     Pointer,
     Since,
+    Tunable,
 )
 from epconfig.options.kinds import Choice, Size, Whole
 from epconfig.options.provider import GPUProviderOptions
@@ -21,6 +22,7 @@ _FALLBACK_SEARCH = Caution(
     "is cuDNN's fallback mode, not the default, and often makes convolutions far slower",
     "use HEURISTIC for a quick start, or remove it",
 )
+_SEARCHES = Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT"))
 _RACING_COPIES = Caution(False, "lets copies race with kernels, which can give wrong results")
 
 ATTENTION_KERNELS = 0b11_0111_1111
@@ -41,7 +43,7 @@ class CUDAProviderOptions(GPUProviderOptions):
     arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY] = None
     """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
 
-    cudnn_conv_algo_search: Annotated[str | None, Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT")), _FALLBACK_SEARCH] = (
+    cudnn_conv_algo_search: Annotated[str | None, _SEARCHES, _FALLBACK_SEARCH, Tunable("EXHAUSTIVE", "HEURISTIC")] = (
         None
     )
     """How convolution kernels are chosen. EXHAUSTIVE, the default, times them again for each new input shape.
@@ -50,19 +52,19 @@ class CUDAProviderOptions(GPUProviderOptions):
     cudnn_conv_use_max_workspace: Flag = None
     """Let that search use all the scratch memory it wants. On by default; off, it gets 32 MB."""
 
-    cudnn_conv1d_pad_to_nc1d: Flag = None
+    cudnn_conv1d_pad_to_nc1d: Annotated[Flag, Tunable(False, True)] = None
     """Run 1-D convolutions as N,C,1,D rather than N,C,D,1. Only the speed differs."""
 
     enable_cudnn: Annotated[Flag, Since("1.28")] = None
     """Allow cuDNN to be loaded. On by default; off, the operators that rely on it cannot run."""
 
-    prefer_nhwc: Annotated[Flag, Since("1.21", value=True)] = None
+    prefer_nhwc: Annotated[Flag, Since("1.21", value=True), Tunable(False, True)] = None
     """Use channels-last kernels where they exist. It suits tensor cores, but can add transposes."""
 
     fuse_conv_bias: Annotated[Flag, Since("1.20")] = None
     """Have cuDNN merge a convolution with its bias, at the price of compiling kernels at run time."""
 
-    use_tf32: Flag = None
+    use_tf32: Annotated[Flag, Tunable(True, lowers_precision=True)] = None
     """Compute float32 products with TF32's shorter mantissa. On by default, so results differ from the CPU's."""
 
     sdpa_kernel: Annotated[int | None, Whole(-1)] = None

@@ -73,6 +73,19 @@ class ProcessWide:
     """The option sets up a device that the process's sessions share, so only the first session's value counts."""
 
 
+class LeavesTheGraph:
+    """The option has no say in the optimized graph or a built engine, so one cache entry serves all its values."""
+
+
+class Tunable:
+    """The values that `tune` tries. The first is onnxruntime's default, and is tried only against another."""
+
+    def __init__(self, *values: object, lowers_precision: bool = False, needs_threads: bool = False) -> None:
+        self.values = values
+        self.lowers_precision = lowers_precision
+        self.needs_threads = needs_threads
+
+
 class RelativeTo:
     """onnxruntime itself starts this path at the folder of the first of these options that is set.
 
@@ -112,7 +125,10 @@ class Option:
         return kind if isinstance(kind, Location) else None
 
 
+LOSSY_SWITCH = Tunable(False, True, lowers_precision=True)
+
 Flag = Annotated[bool | None, Boolean()]
+RunFlag = Annotated[Flag, LeavesTheGraph()]
 Count = Annotated[int | None, Whole()]
 Bytes = Annotated[int | None, Size()]
 Pointer = Annotated[int | None, Address()]

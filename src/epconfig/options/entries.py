@@ -4,7 +4,16 @@ import re
 from typing import Any
 
 from epconfig.codes import Code
-from epconfig.options.declaration import Needs, Option, RelativeTo, Since, UnlessOff
+from epconfig.options.declaration import (
+    LOSSY_SWITCH,
+    LeavesTheGraph,
+    Needs,
+    Option,
+    RelativeTo,
+    Since,
+    Tunable,
+    UnlessOff,
+)
 from epconfig.options.kinds import (
     Boolean,
     Choice,
@@ -33,6 +42,9 @@ LOAD_FORMAT = "session.load_model_format"
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
+SAVE_PREPACKED = "session.save_external_prepacked_constant_initializers"
+PARALLEL_PREPACKING = "session.prepack.enable_parallel"
+DEBUG_LAYOUT = "session.debug_layout_transformation"
 SHARE_ALLOCATORS = "session.use_env_allocators"
 SAVE_FORMAT = "session.save_model_format"
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
@@ -90,6 +102,8 @@ _FORMAT = Choice(("ONNX", "ORT"))
 _SAVING = Needs("optimized_model_filepath")
 _WITH_CONTEXT = Needs(WRITE_CONTEXT_MODEL)
 _COUNTING_EXPERTS = Needs("session.enable_moe_expert_counting", "session.enable_moe_expert_statistics")
+_RUNS_ONLY = LeavesTheGraph()
+_SPIN_OR_SLEEP = {"intra_op": [Tunable(True, False, needs_threads=True)], "inter_op": []}
 _FRACTION = Pattern(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", "a number such as 0.9")
 
 # fmt: off
@@ -99,24 +113,26 @@ _THREADS = [
         for pool in ("intra_op", "inter_op")
         for spinning in [UnlessOff(f"session.{pool}.allow_spinning")]
         for option in (
-            _flag(spinning.switch, "Idle threads wait busily: lower latency, for a full core each."),
+            _flag(spinning.switch, "Idle threads wait busily: lower latency, for a full core each.", None,
+                  _RUNS_ONLY, *_SPIN_OR_SLEEP[pool]),
             _entry(f"session.{pool}.spin_duration_us", Whole(), "How long they wait busily before they sleep.", "1.26",
-                   spinning),
+                   spinning, _RUNS_ONLY),
             _entry(f"session.{pool}.spin_backoff_max", Whole(1, 64), "Most pauses between two looks for work.", "1.26",
-                   spinning),
+                   spinning, _RUNS_ONLY),
         )
     ),
-    _flag("session.force_spinning_stop", "Stop waiting busily as soon as no run is left."),
+    _flag("session.force_spinning_stop", "Stop waiting busily as soon as no run is left.", None, _RUNS_ONLY),
     _entry(AFFINITIES, Joined(_ProcessorGroup(), ";"),
-           "The processors, counted from 1, of each intra-op thread but the caller's."),
-    _entry("session.dynamic_block_base", Whole(1), "Hand out work in shrinking blocks, which evens out latency."),
+           "The processors, counted from 1, of each intra-op thread but the caller's.", None, _RUNS_ONLY),
+    _entry("session.dynamic_block_base", Whole(1), "Hand out work in shrinking blocks, which evens out latency.", None,
+           _RUNS_ONLY),
     _flag("session.set_denormal_as_zero", "Treat denormal floats as zero. The first session decides for the process."),
 ]
 
 _MEMORY = [
     _flag("session.disable_prepacking", "Do not rearrange weights for their kernels: quicker start, slower runs."),
-    _flag("session.prepack.enable_parallel", "Rearrange weights on several threads.", "1.31"),
-    _flag(SHARE_ALLOCATORS, "Use the allocators that are registered for the whole process."),
+    _flag(PARALLEL_PREPACKING, "Rearrange weights on several threads.", "1.31", _RUNS_ONLY),
+    _flag(SHARE_ALLOCATORS, "Use the allocators that are registered for the whole process.", None, _RUNS_ONLY),
     _flag("session.use_device_allocator_for_initializers", "Keep weights out of the arena."),
     _flag("session.strict_workspace_verification", "Hold kernels to the scratch memory that they declared.", "1.31"),
     _entry(MAX_SHAPES, Pattern(r"([^;]+: *\[[0-9, ]*\] *(;|$))+", "like a:[8,128];b:[8]"),
@@ -155,13 +171,13 @@ _SAVING_MODELS = [
            _SAVING, RelativeTo("optimized_model_filepath")),
     _entry(SAVED_DATA_THRESHOLD, Size(),
            "Weights smaller than this stay inside the saved model. 1024 by default.", None, _SAVING),
-    _flag("session.save_external_prepacked_constant_initializers", "Save the rearranged weights as well.", "1.21",
-          _SAVING),
+    _flag(SAVE_PREPACKED, "Save the rearranged weights as well.", "1.21", _SAVING),
 ]
 
 _PLACEMENT = [
     _flag(DISABLE_CPU_FALLBACK, "Fail if any node would run on the CPU. CPU must then not be listed."),
-    _flag(RECORD_PLACEMENT, "Record which provider takes each node. epconfig turns it on for its report.", "1.24"),
+    _flag(RECORD_PLACEMENT, "Record which provider takes each node. epconfig turns it on for its report.", "1.24",
+          _RUNS_ONLY),
     _entry("session.node_partition_config_file", Location(Role.WRITES),
            "A file that assigns nodes to streams. onnxruntime writes it if it is absent."),
     _entry(CUDA_BUDGET, Pattern(r"[0-9]*,[^,]*", "of the form <KB>,<stats file>"),
@@ -174,7 +190,8 @@ _PLACEMENT = [
 _OPTIMIZATION = [
     # The header says commas, but onnxruntime splits at semicolons.
     _entry(DISABLED_OPTIMIZERS, Joined(Text(), ";,"), "Graph optimizers to leave out."),
-    _flag("optimization.enable_gelu_approximation", "Swap Gelu for a faster estimate. Results change."),
+    _flag("optimization.enable_gelu_approximation", "Swap Gelu for a faster estimate. Results change.", None,
+          LOSSY_SWITCH),
     _flag("optimization.enable_cast_chain_elimination", "Shorten chains of casts. Results can change.", "1.23"),
     _entry("optimization.constant_folding_max_output_size_in_bytes", Size(),
            "Do not precompute a node whose output is larger. 1 GiB by default; 0 is no limit.", "1.27"),
@@ -186,7 +203,7 @@ _OPTIMIZATION = [
     _entry("session.graph_optimizations_loop_level", Whole(0, 2),
            "Repeat the optimizers never (0), after level 4 changes (1), or after any from level 2 on (2).", "1.23"),
     _flag("session.disable_aot_function_inlining", "Leave the model's functions as calls until partitioning."),
-    _flag("session.debug_layout_transformation", "Write out the model after each step of a layout change."),
+    _flag(DEBUG_LAYOUT, "Write out the model after each step of a layout change."),
     _flag("session.disable_quant_qdq", "Do not fuse Q/DQ nodes into quantized operators."),
     _flag("session.disable_qdq_constant_folding", "Never precompute a DequantizeLinear node.", "1.26"),
     _flag("session.disable_double_qdq_remover", "Keep Q/DQ pairs that follow one another."),
@@ -199,7 +216,8 @@ _OPTIMIZATION = [
 ]
 
 _KERNELS = [
-    _flag("mlas.enable_gemm_fastmath_arm64_bfloat16", "Multiply float32 in bfloat16 on Arm. Results change."),
+    _flag("mlas.enable_gemm_fastmath_arm64_bfloat16", "Multiply float32 in bfloat16 on Arm. Results change.", None,
+          LOSSY_SWITCH),
     _flag("mlas.use_lut_gemm", "Multiply quantized weights through look-up tables.", "1.24"),
     _flag("mlas.disable_kleidiai", "Do not use Arm's KleidiAI kernels.", "1.25"),
     _entry("mlas.kleidiai.conv_igemm_max_work", Whole(0, 2**63 - 1),

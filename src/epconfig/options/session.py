@@ -1,19 +1,20 @@
 """Settings of the session itself."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from epconfig.errors import Finding, under
-from epconfig.options.declaration import Caution, Count, Flag, Needs, Since, UnlessOff
+from epconfig.options.declaration import Caution, Count, Flag, LeavesTheGraph, Needs, RunFlag, Since, Tunable, UnlessOff
 from epconfig.options.entries import CheckedEntries, Entries
 from epconfig.options.kinds import Choice, Items, Location, Role, Text, Whole
 from epconfig.options.table import Named, Table, duplicate
+from epconfig.options.threads import ThreadCount
 
-# Creating a session with 2000 threads hangs.
-_THREADS = Whole(0, 1024)
-_OWN_THREADS = UnlessOff("use_per_session_threads")
+_Threads = Annotated[
+    int | Literal["auto"] | None, ThreadCount(), UnlessOff("use_per_session_threads"), LeavesTheGraph()
+]
 _FOR_TRAINING = Caution("memory_efficient", "makes creation fail, except in a training build of onnxruntime")
 _DIMENSIONS = Named(Whole(1))
 
@@ -38,6 +39,8 @@ _OPTIMIZATION_LEVEL = NativeEnum(
     aliases={"disable": "disabled", "none": "disabled"},
 )
 _EXECUTION_MODE = NativeEnum({"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"})
+_BOTH_MODES = Tunable("sequential", "parallel", needs_threads=True)
+_USEFUL_LEVELS = Tunable("all", "extended", "basic")
 _EXECUTION_ORDER = NativeEnum({name: name.upper() for name in ("default", "priority_based", "memory_efficient")})
 
 
@@ -46,52 +49,57 @@ class SessionSettings(Table):
 
     _noun: ClassVar[str] = "a session option"
 
-    intra_op_num_threads: Annotated[int | None, _THREADS, _OWN_THREADS] = None
-    """Threads that share the work of one operator. 0, the default, is one for each physical core of the host."""
+    intra_op_num_threads: _Threads = None
+    """Threads that share the work of one operator. 0, the default, is one for each physical core of the host.
+    auto counts the CPUs that this process may use, within its container's quota, and divides by cpus_shared_by."""
 
-    inter_op_num_threads: Annotated[int | None, _THREADS, _OWN_THREADS] = None
+    inter_op_num_threads: _Threads = None
     """Threads that run separate operators at once, in parallel mode only. 0 leaves it to onnxruntime."""
 
-    use_per_session_threads: Annotated[Flag, Since("1.23")] = None
+    use_per_session_threads: Annotated[RunFlag, Since("1.23")] = None
     """Off, the session uses the process's pools, which set_global_thread_pool_sizes() must have made."""
 
-    execution_mode: Annotated[str | None, _EXECUTION_MODE] = None
+    execution_mode: Annotated[str | None, _EXECUTION_MODE, LeavesTheGraph(), _BOTH_MODES] = None
     """Run operators one after another (the default), or independent branches in parallel."""
 
     execution_order: Annotated[str | None, _EXECUTION_ORDER, _FOR_TRAINING] = None
     """How ready nodes are ordered. Only training builds have memory_efficient."""
 
-    graph_optimization_level: Annotated[str | None, _OPTIMIZATION_LEVEL, Since("1.23", value="layout")] = None
+    graph_optimization_level: Annotated[
+        str | None, _OPTIMIZATION_LEVEL, Since("1.23", value="layout"), _USEFUL_LEVELS
+    ] = None
     """How far the graph is rewritten at creation. `all` by default."""
 
     use_deterministic_compute: Flag = None
     """Prefer kernels that give the same bits on every run."""
 
-    enable_cpu_mem_arena: Flag = None
+    enable_cpu_mem_arena: RunFlag = None
     """Keep freed CPU memory for later runs. On by default, so memory stays at its peak."""
 
-    enable_mem_pattern: Flag = None
+    enable_mem_pattern: RunFlag = None
     """Plan one block of memory for each set of input shapes that has been seen. On by default."""
 
-    enable_mem_reuse: Flag = None
+    enable_mem_reuse: RunFlag = None
     """Let tensors that are not alive at the same time share a buffer. On by default."""
 
-    enable_profiling: Flag = None
+    enable_profiling: RunFlag = None
     """Write a trace of each run, for a viewer such as Perfetto."""
 
-    profile_file_prefix: Annotated[str | None, Location(Role.NAME_PREFIX), Needs("enable_profiling")] = None
+    profile_file_prefix: Annotated[
+        str | None, Location(Role.NAME_PREFIX), Needs("enable_profiling"), LeavesTheGraph()
+    ] = None
     """The start of that trace's path. A timestamp and `.json` follow."""
 
     optimized_model_filepath: Annotated[str | None, Location(Role.WRITES)] = None
     """Save the optimized model here. It fails if a provider such as TensorRT compiles any node."""
 
-    logid: Annotated[str | None, Text()] = None
+    logid: Annotated[str | None, Text(), LeavesTheGraph()] = None
     """A label for the session's log lines."""
 
-    log_severity_level: Annotated[int | None, Whole(-1, 4)] = None
+    log_severity_level: Annotated[int | None, Whole(-1, 4), LeavesTheGraph()] = None
     """The least severe log line to show, from 0 (verbose) to 4 (fatal). -1 follows the process."""
 
-    log_verbosity_level: Count = None
+    log_verbosity_level: Annotated[Count, LeavesTheGraph()] = None
     """How much verbose logging there is, in debug builds of onnxruntime."""
 
     free_dimensions: Annotated[dict[str, int], _DIMENSIONS] = Field(default_factory=dict)

@@ -1,7 +1,8 @@
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 from epconfig.codes import Code
 from epconfig.options.declaration import (
+    LOSSY_SWITCH,
     Bytes,
     Captures,
     Caution,
@@ -13,6 +14,7 @@ from epconfig.options.declaration import (
     RelativeOnlyBefore,
     RelativeTo,
     Since,
+    Tunable,
 )
 from epconfig.options.kinds import Choice, Joined, Location, Pattern, Role, Text, Whole
 from epconfig.options.provider import GPUProviderOptions
@@ -50,10 +52,10 @@ class TensorRTProviderOptions(GPUProviderOptions):
         "trt_load_user_initializer": "remove it: only the C API takes this key",
     }
 
-    trt_fp16_enable: Flag = None
+    trt_fp16_enable: Annotated[Flag, LOSSY_SWITCH] = None
     """Let layers compute in float16. Faster, but results change and large values can overflow."""
 
-    trt_bf16_enable: Annotated[Flag, Since("1.23")] = None
+    trt_bf16_enable: Annotated[Flag, Since("1.23"), LOSSY_SWITCH] = None
     """Let layers compute in bfloat16. A card older than Ampere turns it off with only a log line."""
 
     trt_layer_norm_fp32_fallback: Annotated[Flag, Needs("trt_fp16_enable", "trt_bf16_enable")] = None
@@ -79,7 +81,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_max_workspace_size: Annotated[Bytes, MemoryLimit(zero_lifts_it=True)] = None
     """Most scratch memory that a layer may use; kernels that need more are ruled out. 0, the default, is no cap."""
 
-    trt_builder_optimization_level: Annotated[int | None, Whole(0, 5)] = None
+    trt_builder_optimization_level: Annotated[int | None, Whole(0, 5), Tunable(3, 4, 5)] = None
     """How long the builder searches for faster kernels. 3 by default."""
 
     trt_build_heuristics_enable: Annotated[Flag, _OBSOLETE_HEURISTICS] = None
@@ -122,7 +124,8 @@ class TensorRTProviderOptions(GPUProviderOptions):
     """The largest shape of each dynamic input."""
 
     trt_engine_cache_enable: Flag = None
-    """Keep built engines for the next start. New weights under the same names still get the old engine."""
+    """Keep built engines for the next start. New weights under the same names still get the old engine, unless the
+    folder is left to cache_dir."""
 
     trt_engine_cache_path: Annotated[
         str | None,
@@ -191,3 +194,25 @@ class TensorRTProviderOptions(GPUProviderOptions):
 
     user_compute_stream: Pointer = None
     """Address of a cudaStream_t to run on, which must outlive the session. CUDA's options need it too."""
+
+
+class TensorRTCache(NamedTuple):
+    """The two options of one of TensorRT's own caches."""
+
+    switch: str
+    folder: str
+
+
+ENGINE_CACHE = TensorRTCache("trt_engine_cache_enable", "trt_engine_cache_path")
+TIMING_CACHE = TensorRTCache("trt_timing_cache_enable", "trt_timing_cache_path")
+
+
+def unclaimed_caches(tensorrt: TensorRTProviderOptions) -> tuple[TensorRTCache, ...]:
+    """The caches that the user has neither turned off nor given a place."""
+    options = tensorrt.options
+    is_on = {name: text.lower() == "true" for name, text in options.items()}
+    # A context model has its engines beside it, and timings that are on go where the engines do.
+    has_engine_folder = ENGINE_CACHE.folder in options or is_on.get("trt_dump_ep_context_model")
+    has_timing_folder = TIMING_CACHE.folder in options or (has_engine_folder and is_on.get(TIMING_CACHE.switch))
+    placed = {ENGINE_CACHE: has_engine_folder, TIMING_CACHE: has_timing_folder}
+    return tuple(cache for cache, has_folder in placed.items() if not has_folder and is_on.get(cache.switch, True))

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Bytes, Captures, Caution, Count, Flag, Needs, Pointer, ProcessWide
+from epconfig.options.declaration import Bytes, Captures, Caution, Count, Flag, Needs, Pointer, ProcessWide, Tunable
 from epconfig.options.kinds import Choice, Joined, Text, Whole
 from epconfig.options.provider import StringConfigProviderOptions
 
@@ -17,7 +17,7 @@ class WebGPUProviderOptions(StringConfigProviderOptions):
     _plugin: ClassVar[str | None] = "onnxruntime_ep_webgpu"
     _forced: ClassVar[Mapping[str, object]] = {"enable_mem_pattern": False, "execution_mode": "sequential"}
 
-    preferredLayout: Annotated[str | None, Choice(("NHWC", "NCHW"))] = None
+    preferredLayout: Annotated[str | None, Choice(("NHWC", "NCHW")), Tunable("NHWC", "NCHW")] = None
     """The layout of convolutions. NHWC by default."""
 
     enableGraphCapture: Annotated[Flag, Captures()] = None

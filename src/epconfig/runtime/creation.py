@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION
 from epconfig.runtime.native import session_arguments
 from epconfig.runtime.outputs import guarded_outputs, make_folders
+from epconfig.runtime.processors import allowed_processors, with_threads_counted
 from epconfig.runtime.readback import confirm
 from epconfig.runtime.report import SessionReport
 from epconfig.runtime.session import Session
@@ -38,6 +39,7 @@ class _Skipped(Exception):
 
 
 def create(setup: Setup, model: ModelData) -> Session:
+    setup = with_threads_counted(setup)
     inspection = inspect(setup, model)
     inspection.check_data_folder()
     setup.provenance.enforce([*_check_here(setup), *overwrites(setup, model.path, inspection)])
@@ -51,12 +53,21 @@ def create(setup: Setup, model: ModelData) -> Session:
     foreseen = [found for found in forecast(active, inspection) if found.severity != "info"]
     setup.provenance.enforce(replace(found, severity="warning") for found in foreseen)
     while True:
-        arguments = session_arguments(selection.active, inspection)
-        try:
-            with guarded_outputs(selection.active, model.path, arguments["sess_options"]):
-                return attempt(selection, inspection, arguments)
-        except _Skipped:
-            continue
+        with suppress(_Skipped):
+            if setup.cache_dir:
+                from epconfig.runtime.cache.use import start_cached
+
+                session = start_cached(selection, inspection, _start)
+            else:
+                session = _start(selection, inspection)
+            selection.log_skipped()
+            return session
+
+
+def _start(selection: Selection, inspection: Inspection) -> Session:
+    arguments = session_arguments(selection.active, inspection)
+    with guarded_outputs(selection.active, inspection.model.path, arguments["sess_options"]):
+        return attempt(selection, inspection, arguments)
 
 
 def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, Any]) -> Session:
@@ -80,6 +91,7 @@ def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, A
 
 
 def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any]:
+    setup = with_threads_counted(setup)
     inspection = inspect(setup, model) if model else None
     if inspection:
         inspection.check_data_folder()
@@ -96,10 +108,15 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
         prepare(provider)
         plugins.register(provider)
     share_arenas(setup)
+    if setup.cache_dir:
+        from epconfig.runtime.cache.use import for_another_library
+
+        setup = for_another_library(setup, inspection)
     return session_arguments(setup, inspection)
 
 
 def verify(setup: Setup, session: Any) -> SessionReport:
+    setup = with_threads_counted(setup)
     setup.provenance.enforce(_check_here(setup))
     selection = Selection(setup)
     for provider in setup.providers:
@@ -114,6 +131,7 @@ def verify(setup: Setup, session: Any) -> SessionReport:
         if not availability.obstacle:
             selection.skip(provider, NOT_LOADED)
     report = confirm(session, selection)
+    selection.log_skipped()
     session.disable_fallback()
     forks.watch(session)
     return report
@@ -121,8 +139,7 @@ def verify(setup: Setup, session: Any) -> SessionReport:
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
     yield from check_releases(setup, [RELEASE], unlisted=False)
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    yield from fits_the_processors(setup, usable)
+    yield from fits_the_processors(setup, allowed_processors())
     if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):
         yield warning(Code.UNSUPPORTED_RELEASE, "onnxruntime", f"is {setup.onnxruntime}, but {VERSION} is installed")
     if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL", "") not in ("", "0"):

@@ -41,6 +41,8 @@ class SessionFactory:
         model: str | os.PathLike[str] | None = None,
         cpu_arena: ArenaSettings | Mapping[str, Any] | None = None,
         cuda_arena: ArenaSettings | Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cpus_shared_by: int | None = None,
     ) -> None:
         findings: list[Finding] = []
 
@@ -53,7 +55,8 @@ class SessionFactory:
         listed = parse("providers", ProviderList(_Provider()), providers)
         required = parse("require", Items(ProviderName(also=tuple(map(type, listed or ())))), require)
         tables = {"session": session, "shapes": shapes, CPU_ARENA: cpu_arena, CUDA_ARENA: cuda_arena}
-        rest = parse("", Section(SessionConfig), {"providers": "cpu", "model": model, **tables})
+        keys = {"providers": "cpu", "model": model, "cache_dir": cache_dir, "cpus_shared_by": cpus_shared_by}
+        rest = parse("", Section(SessionConfig), keys | tables)
         if findings:
             raise ConfigError(findings)
         self._adopt(replace(Setup.of(rest), providers=tuple(listed), require=tuple(required), unlisted=()))
@@ -63,6 +66,13 @@ class SessionFactory:
         """A factory for a loaded config, or for a mapping with the structure of a config file."""
         factory = cls.__new__(cls)
         factory._adopt(Setup.of(build(SessionConfig, config)))
+        return factory
+
+    @classmethod
+    def _of_checked(cls, setup: Setup) -> "SessionFactory":
+        """For a setup that has just been loaded, and that nothing else holds: it needs no copy and no second check."""
+        factory = cls.__new__(cls)
+        factory._setup = setup
         return factory
 
     @classmethod
@@ -77,6 +87,8 @@ class SessionFactory:
         model: str | os.PathLike[str] | None = None,
         cpu_arena: ArenaSettings | Mapping[str, Any] | None = None,
         cuda_arena: ArenaSettings | Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cpus_shared_by: int | None = None,
     ) -> "SessionFactory":
         """TensorRT, then CUDA on the same device, then the CPU. Both GPU providers are required by default."""
         tensorrt = build(TensorRTProviderOptions, tensorrt or {})
@@ -94,6 +106,8 @@ class SessionFactory:
             model=model,
             cpu_arena=cpu_arena,
             cuda_arena=cuda_arena,
+            cache_dir=cache_dir,
+            cpus_shared_by=cpus_shared_by,
         )
 
     def create(self, model: ModelLike | None = None) -> "Session":

@@ -1,5 +1,7 @@
 """The fallback rule: a provider that cannot load is skipped only if another follows it and it is not required."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 from epconfig.codes import Code
@@ -17,8 +19,22 @@ class Selection:
 
     def __init__(self, setup: Setup) -> None:
         self.listed = setup
-        self.active = replace(setup, unlisted=())
         self.skipped: list[SkippedProvider] = []
+        self._active = replace(setup, unlisted=())
+
+    @property
+    def active(self) -> Setup:
+        gone = {skipped.provider for skipped in self.skipped}
+        kept = tuple(provider for provider in self._active.providers if provider.provider not in gone)
+        if len(kept) < len(self._active.providers):
+            self._active = replace(self._active, providers=kept)
+        return self._active
+
+    def edited(self, edit: Callable[[Setup], Setup]) -> "Selection":
+        """The same providers with other settings. What either selection skips, both do."""
+        other = copy(self)
+        other._active = edit(self.active)
+        return other
 
     def try_provider(self, provider: StringConfigProviderOptions) -> Availability:
         """Skip the provider if it cannot load. Raise if it can, but not on its device."""
@@ -34,7 +50,7 @@ class Selection:
 
     def skip(self, provider: StringConfigProviderOptions, obstacle: Obstacle) -> None:
         name = short_name(provider)
-        is_last = provider is self.listed.providers[-1]
+        is_last = name == self.listed.names[-1]
         if is_last or name in self.listed.require:
             why = "no provider is listed after it" if is_last else "it is in require"
             steps = [f"take {name} out of require"] * (name in self.listed.require) + ["list cpu after it"] * is_last
@@ -45,8 +61,6 @@ class Selection:
                 f"to run without it, {' and '.join(steps)}.{earlier}"
             )
         self.skipped.append(SkippedProvider(provider.provider, *obstacle))
-        kept = tuple(other for other in self.active.providers if other is not provider)
-        self.active = replace(self.active, providers=kept)
 
     def log_skipped(self) -> None:
         for skipped in self.skipped:

@@ -26,7 +26,6 @@ def confirm(session: Any, selection: Selection) -> SessionReport:
         [*_other_providers(session, setup), *_other_options(session, setup), *_other_settings(session, setup)]
     )
     setup.provenance.enforce(webgpu.adopt(session, setup))
-    selection.log_skipped()
     reported = session.get_provider_options()
     return SessionReport(
         providers=list(session.get_providers()),

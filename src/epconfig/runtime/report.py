@@ -1,6 +1,7 @@
 """What a session really got."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -8,6 +9,15 @@ class SkippedProvider:
     provider: str
     reason: str
     fix: str | None = None
+
+
+@dataclass(frozen=True)
+class CacheReport:
+    status: Literal["hit", "miss", "unused"]
+    """`unused` where there is nothing to keep for this model, these settings or these providers."""
+    reason: str
+    path: str | None = None
+    """The folder of the entry that was used or made."""
 
 
 @dataclass(frozen=True)
@@ -21,3 +31,5 @@ class SessionReport:
     """Each provider's options as onnxruntime reports them, its defaults included."""
     placement: dict[str, int] | None
     """How many nodes each provider took. None where onnxruntime does not say."""
+    cache: CacheReport | None = None
+    """What cache_dir did. None without one, and for a session made elsewhere."""

@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from epconfig.config.catalogue import catalogue
+from epconfig.config.editing import without
 from epconfig.config.provenance import Provenance
 from epconfig.config.settings import Setting
 from epconfig.config.setup import Setup
 from epconfig.options.declaration import Needs
 from epconfig.options.entries import ENTRIES, MINIMAL_BUILD
 from epconfig.options.kinds import Address, Role
-from epconfig.options.provider import StringConfigProviderOptions, short_name
-from epconfig.options.table import AnyTable, build, given, options_of
+from epconfig.options.provider import StringConfigProviderOptions
+from epconfig.options.table import build, given, options_of
 
 # These rely on what the application sets up in its own process.
 _OF_THE_PROCESS = ("use_per_session_threads", "has_user_compute_stream")
@@ -34,35 +34,13 @@ def harmless(setup: Setup) -> Setup:
         keys.add(setup.entry_key(MINIMAL_BUILD))
     kept = without(setup, keys)
     providers = tuple(map(_with_paths_hidden, kept.providers))
-    return replace(kept, providers=providers, require=tuple(setup.names), unlisted=(), provenance=Provenance())
+    return replace(
+        kept, providers=providers, require=tuple(setup.names), unlisted=(), provenance=Provenance(), cache_dir=None
+    )
 
 
 def libraries_named(setup: Setup) -> list[str]:
     return list(dict.fromkeys(place.key for place in setup.places(None) if place.role is Role.LOADS))
-
-
-def without(setup: Setup, keys: Collection[str]) -> Setup:
-    """A key stands for its option in either form, checked or unchecked."""
-    dropped = {_plain(key) for key in keys}
-    return replace(
-        setup,
-        providers=tuple(_table_without(table, short_name(table), dropped) for table in setup.providers),
-        session=_table_without(setup.session, "session", dropped),
-        shapes={} if "shapes" in dropped else setup.shapes,
-    )
-
-
-def _plain(key: str) -> str:
-    return re.sub(r"^(\w+)\.(entries|unchecked)\.", r"\1.", key)
-
-
-def _table_without(table: AnyTable, prefix: str, dropped: set[str]) -> AnyTable:
-    def kept(values: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if f"{prefix}.{name}" not in dropped}
-
-    values = kept(given(table))
-    values |= {group: kept(values[group]) for group in ("entries", "unchecked") if group in values}
-    return build(type(table), values)
 
 
 def _is_unsafe(setting: Setting) -> bool:
@@ -86,5 +64,5 @@ def _with_paths_hidden(provider: StringConfigProviderOptions) -> StringConfigPro
     """The parser must still see a key that we do not know, but a newer release might act on its path."""
     declared = options_of(type(provider))
     paths = [name for name, value in provider.unchecked.items() if name not in declared and _PATH.search(str(value))]
-    provider.unchecked = provider.unchecked | dict.fromkeys(paths, "left-out")
-    return provider
+    hidden = provider.unchecked | dict.fromkeys(paths, "left-out")
+    return build(type(provider), given(provider) | {"unchecked": hidden})

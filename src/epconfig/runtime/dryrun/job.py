@@ -11,6 +11,7 @@ from epconfig.checks.files import absent_inputs
 from epconfig.checks.model import inspect
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
+from epconfig.config.editing import without
 from epconfig.config.setup import Setup
 from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError
 from epconfig.model.data import ModelData
@@ -23,13 +24,13 @@ from epconfig.options.session import SessionSettings
 from epconfig.options.table import build, given
 from epconfig.runtime.child import LOG
 from epconfig.runtime.creation import attempt
-from epconfig.runtime.dryrun.harmless import without
 from epconfig.runtime.dryrun.placement import cpu_nodes, runs_on_cpu
 from epconfig.runtime.dryrun.stages import Stage
 from epconfig.runtime.failures import cause_of, refused
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
 from epconfig.runtime.native import session_arguments
+from epconfig.runtime.processors import with_threads_counted
 
 Failure = ConfigError | ModelError
 
@@ -42,6 +43,7 @@ _UNKNOWN_OPERATOR = re.compile(f"is not a registered function/op|{_NO_KERNEL.pat
 def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries: bool) -> Iterator[object]:
     """Yields onnxruntime's version, findings, and each Stage when it is done. Raises if it cannot go on."""
     yield VERSION
+    setup = with_threads_counted(setup)
     _load_providers(setup)
     # The stand-in for TensorRT takes no node, so CUDA and the CPU get work that they would never see.
     is_tensorrt_idle = on_stand_ins and "tensorrt" in setup.names

@@ -1,0 +1,106 @@
+"""What an entry depends on. A change to any part gives it another name, so no entry is ever out of date."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from epconfig.config.editing import without
+from epconfig.config.setup import Setup
+from epconfig.model.inspection import Inspection
+from epconfig.options.declaration import LeavesTheGraph
+from epconfig.options.kinds import Address, Role
+from epconfig.options.names import all_of
+from epconfig.options.table import flattened
+from epconfig.runtime.cache import machine
+from epconfig.runtime.cache.digests import Digests, digest_of, identity_of, name_of
+from epconfig.runtime.cache.store import DamagedError, Kind, Manifest, Store
+from epconfig.runtime.installed import VERSION
+
+_PARTS = {
+    "model": "the model's content",
+    "onnxruntime": "the onnxruntime build",
+    "providers": "the providers' options",
+    "session": "the session options",
+    "hardware": "the hardware",
+}
+
+
+@dataclass
+class Sources:
+    """The files that a key was made from."""
+
+    digests: Digests
+    contents: dict[str, str] = field(default_factory=dict)
+    identities: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def add(self, path: str) -> str:
+        self.identities[path] = identity_of(path)
+        self.contents[path] = self.digests.of_file(path)
+        return self.contents[path]
+
+    def are_unchanged(self) -> bool:
+        """A model that is replaced during a build must not be kept under the old one's name."""
+        with suppress(OSError):
+            return all(
+                identity_of(path) == self.identities[path] and self.digests.of_file(path) == digest
+                for path, digest in self.contents.items()
+            )
+        return False
+
+
+def describe(kind: Kind, setup: Setup, inspection: Inspection, hardware: object, sources: Sources) -> Manifest:
+    """The manifest of the entry for this start, less its files."""
+    path = inspection.model.path
+    model = list(_model_digests(inspection, sources))
+    if kind == "engines":  # TensorRT names them after the file.
+        model.append(os.path.basename(path or ""))
+    idle = [s.key for s in setup.settings() if s.option.mark(LeavesTheGraph) or isinstance(s.option.kind, Address)]
+    shaping = without(setup, idle) if idle else setup
+    read = [place for place in setup.places(path) if place.role in (Role.READS, Role.LOADS)]
+    facts = {
+        "model": model,
+        "onnxruntime": machine.build(),
+        "providers": [
+            [provider.provider, {k: v for k, v in shaping.native_options(provider).items() if k != "device_id"}]
+            for provider in shaping.providers
+        ],
+        "session": dict(flattened(shaping.session)),
+        "hardware": hardware,
+    }
+    for place in read:  # A calibration table, or a library of operators.
+        if os.path.isfile(place.path):
+            part = "session" if place.key.startswith("session.") else "providers"
+            facts[part] = [facts[part], sources.add(place.path)]
+    return Manifest(kind, {part: name_of(facts[part]) for part in _PARTS}, path, VERSION, sources.contents)
+
+
+def _model_digests(inspection: Inspection, sources: Sources) -> Iterator[str]:
+    model = inspection.model
+    yield (content := sources.add(model.path) if model.path else digest_of(model.content or b""))
+
+    def data_names() -> list[str]:
+        return sorted(inspection.graph.external_data) if inspection.data_files and inspection.graph else []
+
+    # Releases differ on which of the two folders they read.
+    folders = dict.fromkeys(filter(None, [inspection.data_folder, model.path and os.path.dirname(model.path)]))
+    for name in sources.digests.remembered(content, data_names, sources.are_unchanged):
+        for path in (os.path.join(folder, name) for folder in folders):
+            yield sources.add(path) if os.path.isfile(path) else "absent"
+
+
+def why_absent(wanted: Manifest, store: Store) -> str:
+    """By the nearest entry for the same model."""
+    differences: list[list[str]] = []
+    for entry in store.entries():
+        with suppress(DamagedError, OSError):
+            other = entry.read()
+            if other and other.kind == wanted.kind:
+                differing = [words for part, words in _PARTS.items() if other.parts[part] != wanted.parts[part]]
+                has_its_path = wanted.model is not None and other.model == wanted.model
+                if differing and (has_its_path or _PARTS["model"] not in differing):
+                    differences.append(differing)
+    if not differences:
+        return "there was no entry for this model"
+    fewest = min(differences, key=len)
+    return f"the nearest entry differs in {all_of(fewest)}"

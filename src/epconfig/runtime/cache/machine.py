@@ -1,0 +1,53 @@
+"""What about this machine an optimized graph or an engine depends on."""
+
+import ctypes
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from itertools import takewhile
+
+from epconfig.config.setup import Setup
+from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.runtime import libraries
+from epconfig.runtime.availability import prepare
+from epconfig.runtime.installed import VERSION, onnxruntime
+
+# The other flags differ between kernels and hypervisors, and would keep an image's cache from serving its servers.
+_VECTOR_FLAG = re.compile(r"ss+e|avx|amx|fma|f16c")
+_PROPERTIES_BYTES = 4096  # A cudaDeviceProp, which starts with the name, has about 1,000.
+
+
+@cache
+def build() -> list[object]:
+    """Two builds of one version differ in their commit, their providers or their size."""
+    return [
+        VERSION,
+        onnxruntime.get_build_info(),
+        os.path.getsize(onnxruntime.capi.onnxruntime_pybind11_state.__file__),
+    ]
+
+
+@cache
+def processor() -> list[object]:
+    """onnxruntime lays out convolutions for the widest vectors that it finds."""
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        first = {
+            name.strip(): value.split() for name, _, value in (x.partition(":") for x in takewhile(str.strip, file))
+        }
+        if features := [*filter(_VECTOR_FLAG.match, first.get("flags", ())), *first.get("Features", ())]:
+            return [platform.machine(), first.get("vendor_id"), sorted(features)]
+    return [platform.machine(), platform.processor(), platform.node()]
+
+
+def card(setup: Setup) -> list[object]:
+    """The kind of card, its driver and TensorRT. Where they cannot be asked, an entry serves one device of one host."""
+    tensorrt = setup.listed(TensorRTProviderOptions) or TensorRTProviderOptions()
+    with suppress(OSError, AttributeError, ValueError):
+        cuda, provider = map(libraries.load, prepare(tensorrt))
+        properties, driver = ctypes.create_string_buffer(_PROPERTIES_BYTES), ctypes.c_int()
+        failed = cuda.cudaGetDeviceProperties(properties, tensorrt.device_id)
+        if not failed and not cuda.cudaDriverGetVersion(ctypes.byref(driver)):
+            return [os.fsdecode(properties.value), driver.value, provider.getInferLibVersion()]
+    return [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), tensorrt.device_id]

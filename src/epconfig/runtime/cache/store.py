@@ -1,0 +1,179 @@
+"""How a cache lies on disk.
+
+epconfig-1/NAME/            an entry: entry.json, and the files that it lists
+epconfig-1/NAME.lock        held by whoever builds or removes that entry
+epconfig-1/NAME.TOKEN.part/ the entry while it is being built
+epconfig-1/digests/         see digests.py
+"""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from epconfig.runtime.cache.digests import NAME, Digests, name_of
+
+FORMAT = 1
+MANIFEST = "entry.json"
+GRAPH = "model.onnx"
+
+Kind = Literal["graph", "engines", "timings"]
+
+_TOKEN = "[0-9a-f]{16}"
+_OUR_FILE = re.compile(rf"entry\.json|model\.onnx|{_TOKEN}\.(data|json)|.+\.(engine|engine\.encrypted|profile|timing)")
+_OUR_NAME = re.compile(rf"({NAME})(\.lock|\.{_TOKEN}\.part)?")
+
+
+class DamagedError(Exception):
+    """An entry is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Kind
+    parts: dict[str, str]
+    """A digest of each thing that the entry depends on."""
+    model: str | None
+    onnxruntime: str
+    sources: dict[str, str] = field(default_factory=dict)
+    """The digest of each of the model's files, by path."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The digest of each of the entry's own, by name."""
+    placement: dict[str, int] | None = None
+    """As the source model's session reported it."""
+    refusal: str | None = None
+    """Why there is nothing to keep, so that no later start finds that out again."""
+    version: int = FORMAT
+
+    @property
+    def name(self) -> str:
+        return name_of([self.kind, self.parts])
+
+
+@dataclass(frozen=True)
+class Store:
+    cache_dir: str
+
+    @cached_property
+    def root(self) -> Path:
+        return Path(self.cache_dir, f"epconfig-{FORMAT}").absolute()
+
+    @cached_property
+    def digests(self) -> Digests:
+        return Digests(self.root / "digests")
+
+    def entries(self) -> list["Entry"]:
+        """Also those of which only a lock or a part exists."""
+        names = os.listdir(self.root) if self.root.is_dir() else ()
+        ours = {match[1] for name in names if (match := _OUR_NAME.fullmatch(name))}
+        return [Entry(self, name) for name in sorted(ours) if not (self.root / name).is_symlink()]
+
+
+@dataclass(frozen=True)
+class Entry:
+    store: Store
+    name: str
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.store.root / self.name
+
+    @property
+    def lock_file(self) -> Path:
+        return self.store.root / f"{self.name}.lock"
+
+    def read(self) -> Manifest | None:
+        """None if the entry does not exist."""
+        if not self.folder.exists():
+            return None
+        try:
+            fields = json.loads((self.folder / MANIFEST).read_bytes())
+            if fields.pop("checksum") == name_of(fields) and (manifest := Manifest(**fields)).name == self.name:
+                return manifest
+        except FileNotFoundError:
+            raise DamagedError(f"it has no {MANIFEST}") from None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            pass
+        raise DamagedError(f"its {MANIFEST} is not as it was written")
+
+    def verified(self) -> Manifest | None:
+        manifest = self.read()
+        for name, digest in manifest.files.items() if manifest else ():
+            if not (file := self.folder / name).is_file():
+                raise DamagedError(f"its {name} is missing")
+            if self.store.digests.of_file(file) != digest:
+                raise DamagedError(f"its {name} is truncated or changed")
+        return manifest
+
+    def touch(self) -> None:
+        """The folder's time is that of the last use."""
+        with suppress(OSError):
+            os.utime(self.folder)
+
+    @contextmanager
+    def locked(self, patience: float) -> Iterator[None]:
+        """The system lets go of it when its process dies."""
+        from filelock import FileLock, Timeout  # Importing it takes longer than a start from the cache.
+
+        self.store.root.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.lock_file).acquire(timeout=patience, poll_interval=0.02)
+        except Timeout:
+            raise TimeoutError(f"another process has been building the entry for over {patience:g} s") from None
+        except NotImplementedError:
+            raise OSError("its file system has no locks") from None
+        with held:
+            yield
+
+    def parts(self) -> list[Path]:
+        found = self.store.root.glob(f"{self.name}.*.part")
+        return [part for part in found if _OUR_NAME.fullmatch(part.name) and not part.is_symlink()]
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        part = self.store.root / f"{self.name}.{token()}.part"
+        part.mkdir()  # Not mkdtemp: an image is built by one user and run by another.
+        try:
+            yield part
+        finally:
+            with suppress(OSError):
+                clear(part)
+
+    def seal(self, folder: Path, manifest: Manifest) -> None:
+        """Record what the folder holds."""
+        files = [file for file in our_files(folder) if file.suffix != ".json"]
+        for file in files:
+            with file.open("rb+") as written:  # The digest must be of what a power cut leaves.
+                os.fsync(written.fileno())
+        fields = asdict(replace(manifest, files={file.name: self.store.digests.of_file(file) for file in files}))
+        draft = folder / f"{token()}.json"
+        draft.write_text(json.dumps(fields | {"checksum": name_of(fields)}, indent=2))
+        draft.replace(folder / MANIFEST)
+
+    def publish(self, part: Path, manifest: Manifest) -> None:
+        self.seal(part, manifest)
+        clear(self.folder)
+        part.rename(self.folder)
+
+
+def token() -> str:
+    return secrets.token_hex(8)
+
+
+def our_files(folder: Path) -> list[Path]:
+    is_ours = folder.is_dir() and not folder.is_symlink()
+    return [file for file in folder.iterdir() if _OUR_FILE.fullmatch(file.name) and file.is_file()] if is_ours else []
+
+
+def clear(folder: Path) -> None:
+    """Remove our files, and the folder unless someone has put others in it."""
+    for file in our_files(folder):
+        file.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
