@@ -6,7 +6,7 @@ import click
 
 from epconfig.cli.output import log_to_stderr
 
-_COMMANDS = ("validate", "explain", "schema", "show", "run", "doctor")
+_COMMANDS = ("validate", "explain", "schema", "show", "run", "bench", "tune", "cache", "doctor")
 
 
 class _Commands(click.Group):
@@ -25,7 +25,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="epconfig")
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Check and run ONNX Runtime session configs.
+    """Check, run and tune ONNX Runtime session configs.
 
     Exit status: 0 fine, 1 errors found or the job failed, 2 wrong usage.
     """

@@ -1,13 +1,30 @@
 """Options that several commands take."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from epconfig.config.limits import DEFAULT_TIMEOUT
+from epconfig.errors import ConfigError
+from epconfig.options.kinds import Kind
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Positive(click.FloatRange):
+    def __init__(self, name: str, most: float, *, or_zero: bool = False) -> None:
+        super().__init__(0, most, min_open=not or_zero)
+        self.name = name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):  # It would pass every limit.
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+SECONDS = Positive("seconds", 86400)
 
 
 def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, str]:
@@ -21,6 +38,27 @@ def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[s
     return parsed
 
 
+def parsed_as(kind: Kind) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    """A callback that reads a value as a config file does."""
+
+    def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+        try:
+            return None if value is None else kind.parse(value)
+        except ConfigError as refused:
+            [found, *_] = refused.findings
+            raise click.BadParameter(f"it {found.message}" + (f": {found.hint}" if found.hint else "")) from None
+
+    return parse
+
+
+def pairs_of(kind: Kind) -> Callable[[click.Context, click.Parameter, Sequence[str]], dict[str, Any]]:
+    def parse(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
+        written = pairs(context, parameter, values)
+        return {name: parsed_as(kind)(context, parameter, value) for name, value in written.items()}
+
+    return parse
+
+
 def format_option(*formats: str) -> Callable[[Command], Command]:
     """The first format is the default."""
     return click.option(
@@ -31,13 +69,21 @@ def format_option(*formats: str) -> Callable[[Command], Command]:
 def timeout_option(job: str) -> Callable[[Command], Command]:
     return click.option(
         "--timeout",
-        metavar="SECONDS",
-        type=click.FloatRange(0, 86400, min_open=True),
+        type=SECONDS,
         default=DEFAULT_TIMEOUT,
         help=f"Time allowed for {job}. Default: {DEFAULT_TIMEOUT}.",
     )
 
 
+model_option = click.option("--model", metavar="FILE", help="Run this model, not the config's own.")
+input_option = click.option(
+    "--input",
+    "inputs",
+    metavar="NAME=FILE.npy",
+    multiple=True,
+    callback=pairs,
+    help="One of the model's inputs. Repeatable; those not given are generated.",
+)
 env_option = click.option("--env", metavar="NAME", help="Lay [env.NAME] over the file. Default: $EPCONFIG_ENV.")
 set_option = click.option(
     "--set",

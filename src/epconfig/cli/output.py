@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
@@ -31,6 +31,17 @@ def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None
 
 def print_json(result: object) -> None:
     click.echo(json.dumps(result, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str | None]]) -> None:
+    cells = [[printable("-" if cell is None else cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:

@@ -5,22 +5,15 @@ import click
 
 from epconfig.api import load
 from epconfig.checks.files import same_file
-from epconfig.cli.arguments import env_option, format_option, pairs, set_option
+from epconfig.cli.arguments import env_option, format_option, input_option, model_option, set_option
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.runtime.factory import SessionFactory
 
 
 @click.command()
 @click.argument("file")
-@click.option("--model", metavar="FILE", help="Run this model, not the config's own.")
-@click.option(
-    "--input",
-    "inputs",
-    metavar="NAME=FILE.npy",
-    multiple=True,
-    callback=pairs,
-    help="One of the model's inputs. Repeatable; those not given are generated.",
-)
+@model_option
+@input_option
 @click.option("--output", metavar="FILE.npz", help="Save the outputs here.")
 @env_option
 @set_option

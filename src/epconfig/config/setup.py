@@ -1,5 +1,6 @@
 """Setup: what the checks and the factory work on, whether it came from a file or from code."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from epconfig.options.arena import ArenaSettings
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, profile_keys, short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
-from epconfig.options.tensorrt import TensorRTCache, TensorRTProviderOptions, unclaimed_caches
+from epconfig.options.tensorrt import CALIBRATION_TABLE, TensorRTCache, TensorRTProviderOptions, unclaimed_caches
 
 AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
 
@@ -104,6 +105,11 @@ class Setup:
 
     def places(self, model_path: str | None) -> list[Place]:
         return places_in(self.settings(), model_path)
+
+    def calibration_table(self) -> dict[str, object]:
+        """TensorRT's, with a path that still holds once the engines' folder, where it is looked for, has changed."""
+        tables = [place for place in self.places(None) if place.key.endswith(f".{CALIBRATION_TABLE}")]
+        return {table.key: os.path.abspath(table.path) for table in tables}
 
     def entry_key(self, name: str) -> str:
         return f"session.{'unchecked' if name in self.session.unchecked else 'entries'}.{name}"

@@ -45,7 +45,7 @@ class Port:
         return is_numeric(self.dtype) and not self.is_optional
 
     @cached_property
-    def _named_axes(self) -> dict[int, str]:
+    def named_axes(self) -> dict[int, str]:
         """Exporters also write "?", "None", or one word on every axis, to mean any size."""
         dims = self.dims or ()
         return {
@@ -67,7 +67,7 @@ class Port:
             isinstance(dim, int) and dim != size for dim, size in zip(self.dims, shape, strict=True)
         ):
             raise BindingError(f"{self} must have the shape {list(self.dims)}, not {list(shape)}")
-        for axis, name in self._named_axes.items():
+        for axis, name in self.named_axes.items():
             size, other = sizes.setdefault(name, (shape[axis], self.name))
             if size != shape[axis]:
                 raise BindingError(f"{self} has the shape {list(shape)}, but {other} makes its {name} {size}")
@@ -76,7 +76,7 @@ class Port:
         """The shape that the model declares, if the inputs' sizes settle it."""
         if self.dims is None:
             return None
-        named = {axis: sizes[name][0] for axis, name in self._named_axes.items() if name in sizes}
+        named = {axis: sizes[name][0] for axis, name in self.named_axes.items() if name in sizes}
         shape = tuple(size for axis, dim in enumerate(self.dims) if isinstance(size := named.get(axis, dim), int))
         return shape if len(shape) == len(self.dims) else None
 

@@ -55,6 +55,8 @@ MINIMAL_BUILD = "optimization.minimal_build_optimizations"
 RELEASED_OPSETS_ONLY = "session.allow_released_opsets_only"
 MAX_SHAPES = "session.max_shape_override"
 CUDA_BUDGET = "session.resource_cuda_partitioning_settings"
+WRITING_SWITCHES = (WRITE_CONTEXT_MODEL, DEBUG_LAYOUT, MINIMAL_BUILD)
+"""Entries that make the optimization of a model write files, or that serve only that."""
 TIED_TO_THE_MODEL = (LOAD_FORMAT, EXTERNAL_DATA_FOLDER, MAX_SHAPES, CUDA_BUDGET, LAYERS_BY_ANNOTATION, LAYERS_BY_NAME)
 """Entries that would make creation fail with any model but their own."""
 

@@ -31,8 +31,8 @@ def all_of(names: Iterable[str], most: int = 5) -> str:
     return _joined(names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most} more"], "and")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or f'{noun}s'}"
 
 
 def _joined(names: Iterable[str], word: str) -> str:

@@ -22,7 +22,7 @@ class Dims(Items):
         return dims
 
 
-_DIMS = Dims(Whole(), "xX,")
+DIMS = Dims(Whole(), "xX,")
 
 
 class ShapeProfile(Table):
@@ -30,13 +30,13 @@ class ShapeProfile(Table):
 
     _noun: ClassVar[str] = "min, opt or max"
 
-    min: Annotated[list[int], _DIMS]
+    min: Annotated[list[int], DIMS]
     """The smallest shape."""
 
-    opt: Annotated[list[int], _DIMS]
+    opt: Annotated[list[int], DIMS]
     """The shape that the engine is tuned for."""
 
-    max: Annotated[list[int], _DIMS]
+    max: Annotated[list[int], DIMS]
     """The largest shape."""
 
 
@@ -57,7 +57,7 @@ class _NamedShape(Text):
         if not colon or not name.strip():
             raise refusal(f"holds {shown(value)}, which is not of the form name:1x3x224", code=Code.INVALID_PROFILE)
         _check_input_name(name)
-        return _spell(name.strip(), _DIMS.parse(dims))
+        return _spell(name.strip(), DIMS.parse(dims))
 
     def describe(self) -> str:
         return "an input's name and shape, such as ids:1x16"
@@ -76,7 +76,7 @@ def shapes_in(text: str) -> dict[str, list[list[int]]]:
     shapes: dict[str, list[list[int]]] = {}
     for item in PROFILE_TEXT.split(text):
         name, _, dims = item.rpartition(":")
-        shapes.setdefault(name, []).append(_DIMS.parse(dims))
+        shapes.setdefault(name, []).append(DIMS.parse(dims))
     return shapes
 
 

@@ -205,6 +205,7 @@ class TensorRTCache(NamedTuple):
 
 ENGINE_CACHE = TensorRTCache("trt_engine_cache_enable", "trt_engine_cache_path")
 TIMING_CACHE = TensorRTCache("trt_timing_cache_enable", "trt_timing_cache_path")
+CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 
 
 def unclaimed_caches(tensorrt: TensorRTProviderOptions) -> tuple[TensorRTCache, ...]:

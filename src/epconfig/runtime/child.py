@@ -1,4 +1,7 @@
-"""Work that may crash or hang, done in a process of its own with a scratch folder to work in."""
+"""Work that may crash or hang, done in a process of its own with a scratch folder to work in.
+
+Processes that are started together share the folder above theirs.
+"""
 
 import os
 import pickle
@@ -6,8 +9,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +25,7 @@ LOG = "output.log"
 
 _JOB, _RESULTS = "job.pickle", "results.pickle"
 _LONGEST_LAST_WORDS = 300
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,25 +39,50 @@ class Outcome:
 
 def run_in_child(job: str, *arguments: object, timeout: float, environment: Mapping[str, str] = os.environ) -> Outcome:
     """`job` is `module:generator`. Going by name keeps its imports, onnxruntime among them, out of this process."""
+    return run_in_children(1, job, *arguments, timeout=timeout, environment=environment)[0]
+
+
+def run_in_children(
+    count: int, job: str, *arguments: object, timeout: float, environment: Mapping[str, str] = os.environ
+) -> list[Outcome]:
+    """The same job in several processes at once. If one fails, the rest are stopped and its outcome alone is given."""
     paths = {"LD_LIBRARY_PATH": loader_folders(environment), "PYTHONPATH": sys.path}
     variables = {
         **environment,
         **{name: os.pathsep.join(map(os.path.abspath, folders)) for name, folders in paths.items()},
         "ORT_DISABLE_TELEMETRY": "1",
     }
-    with tempfile.TemporaryDirectory(prefix="epconfig-") as name:
-        scratch = Path(name)
-        (scratch / _JOB).write_bytes(pickle.dumps((job, arguments)))
-        (scratch / _RESULTS).touch()
-        with (scratch / LOG).open("wb") as log:
-            try:
-                command = [sys.executable, "-m", __name__]
-                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                status = subprocess.run(command, cwd=scratch, env=variables, timeout=timeout, **streams).returncode
-                mishap = _ending(status, scratch / LOG) if status else None
-            except subprocess.TimeoutExpired:
-                mishap = f"did not finish in {timeout:g} s"
-        results = list(_read(scratch / _RESULTS))
+    with ExitStack() as stack:
+        shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epconfig-")))
+        (shared / _JOB).write_bytes(pickle.dumps((job, arguments)))
+        running = dict(_spawn(shared / str(number), variables, stack) for number in range(count))
+        outcomes, deadline = [], time.monotonic() + timeout
+        while running:
+            for scratch, status in [(scratch, process.poll()) for scratch, process in running.items()]:
+                if status is not None:
+                    del running[scratch]
+                    outcomes.append(_outcome(scratch, _ending(status, scratch / LOG) if status else None))
+                    if outcomes[-1].error or outcomes[-1].mishap:
+                        return outcomes[-1:]
+            if running and time.monotonic() > deadline:
+                return [_outcome(next(iter(running)), f"did not finish in {round(timeout, 2):g} s")]
+            time.sleep(_POLL_SECONDS if running else 0)
+        return outcomes
+
+
+def _spawn(scratch: Path, variables: Mapping[str, str], stack: ExitStack) -> tuple[Path, "subprocess.Popen[bytes]"]:
+    scratch.mkdir()
+    (scratch / _RESULTS).touch()
+    with (scratch / LOG).open("wb") as log:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = subprocess.Popen([sys.executable, "-m", __name__], cwd=scratch, env=variables, **streams)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    return scratch, process
+
+
+def _outcome(scratch: Path, mishap: str | None) -> Outcome:
+    results = list(_read(scratch / _RESULTS))
     if results and isinstance(results[-1], EpconfigError):
         return Outcome(results[:-1], error=results[-1])
     return Outcome(results, mishap=mishap)
@@ -71,7 +101,7 @@ def _read(path: Path) -> Iterator[Any]:
 
 
 def _work() -> None:
-    job, arguments = pickle.loads(Path(_JOB).read_bytes())
+    job, arguments = pickle.loads(Path(os.pardir, _JOB).read_bytes())
     module, _, function = job.partition(":")
     with open(_RESULTS, "wb", buffering=0) as results:
         try:

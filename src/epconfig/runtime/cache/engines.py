@@ -21,7 +21,6 @@ from epconfig.runtime.report import CacheReport
 from epconfig.runtime.session import Session
 
 _PATIENCE = 3600
-_CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,7 @@ class Folders:
         values: dict[str, object] = {}
         for cache, entry in self.entries.items():
             values |= {f"tensorrt.{cache.switch}": True, f"tensorrt.{cache.folder}": str(entry.folder)}
-        if ENGINE_CACHE in self.entries:  # It would be looked for among the engines.
-            tables = [place for place in setup.places(None) if place.key.endswith(_CALIBRATION_TABLE)]
-            values |= {f"tensorrt.{_CALIBRATION_TABLE}": os.path.abspath(table.path) for table in tables}
-        return with_values(setup, values)
+        return with_values(setup, values | (setup.calibration_table() if ENGINE_CACHE in self.entries else {}))
 
 
 def with_engines(

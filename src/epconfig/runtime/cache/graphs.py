@@ -11,17 +11,15 @@ from epconfig.errors import EpconfigError, ModelError
 from epconfig.model.data import ModelData, is_ort_format
 from epconfig.model.inspection import Inspection
 from epconfig.options.entries import (
-    DEBUG_LAYOUT,
     ENTRIES,
     EXTERNAL_DATA_FOLDER,
-    MINIMAL_BUILD,
     PARALLEL_PREPACKING,
     RECORD_PLACEMENT,
     SAVE_FORMAT,
     SAVE_PREPACKED,
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
-    WRITE_CONTEXT_MODEL,
+    WRITING_SWITCHES,
 )
 from epconfig.options.kinds import Role
 from epconfig.options.session import native_entries
@@ -75,8 +73,7 @@ def _obstacle(setup: Setup, model: ModelData) -> str | None:
         return "a .ort model is optimized already"
     entries = native_entries(setup.session)
     writers = [place.key for place in setup.places(model.path) if place.role is Role.WRITES]
-    switches = (WRITE_CONTEXT_MODEL, DEBUG_LAYOUT, MINIMAL_BUILD)
-    writers += [setup.entry_key(name) for name in switches if entries.get(name, "") not in ("", "0")]
+    writers += [setup.entry_key(name) for name in WRITING_SWITCHES if entries.get(name, "") not in ("", "0")]
     return f"{writers[0]} needs the source model to be optimized at every start" if writers else None
 
 

@@ -1,0 +1,122 @@
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from epconfig.api import load
+from epconfig.cli.arguments import SECONDS, format_option, timeout_option
+from epconfig.cli.measuring import progress_bar, setup_for, workload_options
+from epconfig.cli.output import print_json, print_table, reporting_failure, say
+from epconfig.options.names import counted
+from epconfig.tuning.results import Pace, Workload
+
+if TYPE_CHECKING:
+    from epconfig.tuning.bench import Figures, Spread
+
+_MOST_OPERATORS = 15
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@workload_options
+@click.option(
+    "--rounds", metavar="N", type=click.IntRange(1, 1000), default=3, help="New processes for each. Default: 3."
+)
+@click.option("--seconds", type=SECONDS, default=Pace.seconds, help=f"Timed in each round. Default: {Pace.seconds}.")
+@click.option(
+    "--warmup",
+    metavar="RUNS",
+    type=click.IntRange(0),
+    default=Pace.warmup_runs,
+    help=f"Untimed runs after the first. Default: {Pace.warmup_runs}.",
+)
+@click.option("--profile", is_flag=True, help="Also show where the time goes, by operator and provider.")
+@timeout_option("each process, beyond --seconds")
+@format_option("text", "json")
+def bench(
+    files: Sequence[str],
+    model: str | None,
+    inputs: dict[str, str],
+    dimensions: dict[str, int],
+    shapes: dict[str, list[int]],
+    concurrency: int,
+    env: str | None,
+    overrides: dict[str, str],
+    rounds: int,
+    seconds: float,
+    warmup: int,
+    profile: bool,
+    timeout: float,
+    output_format: str,
+) -> None:
+    """Measure one config, or several side by side."""
+    from epconfig.tuning.bench import compare
+
+    with reporting_failure(output_format):
+        setups = [setup_for(load(file, env=env, overrides=overrides), model) for file in files]
+        with progress_bar(None) as bar:
+            figures = compare(
+                setups,
+                Workload(inputs, shapes, dimensions),
+                Pace(concurrency, seconds, warmup),
+                rounds=rounds,
+                with_profile=profile,
+                timeout=timeout,
+                on_step=lambda done, total: bar.update(bar.task_ids[0], completed=done, total=total),
+            )
+    if output_format == "json":
+        results = [{"file": file, **asdict(each)} for file, each in zip(files, figures, strict=True)]
+        print_json({"concurrency": concurrency, "rounds": rounds, "seconds": seconds, "results": results})
+        return
+    _print_figures(files, figures)
+    processes = counted(concurrency, "process", "processes")
+    say(f"Median (least to most) over {counted(rounds, 'round')} of {seconds:g} s, with {processes}.")
+    for file, each in zip(files, figures, strict=True):
+        if each.profile is not None:
+            say()
+            _print_profile(file, each)
+
+
+def _print_figures(files: Sequence[str], figures: Sequence["Figures"]) -> None:
+    columns = [_column(each, is_compared=len(figures) > 1) for each in figures]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    print_table([["", *files], *(row for row in rows if any(row[1:]))])
+
+
+def _column(figures: "Figures", *, is_compared: bool) -> dict[str, str | None]:
+    cache, filling, peak = figures.cache, figures.cache_filling_ms, figures.peak_memory_bytes
+    return {
+        "providers": ", ".join(name.removesuffix("ExecutionProvider") for name in figures.providers),
+        "input": ", ".join(dict.fromkeys("x".join(map(str, shape)) or "scalar" for shape in figures.inputs.values())),
+        "cache": cache.status + (f", after {_number(filling)} ms to fill it" if filling else "") if cache else None,
+        "creation": _spread(figures.creation_ms, "ms"),
+        "first run": _spread(figures.first_run_ms, "ms"),
+        **{f"latency {rank}": _spread(spread, "ms") for rank, spread in figures.latency_ms.items()},
+        "throughput": _spread(figures.throughput, "runs/s"),
+        "  beside the first": _spread(figures.throughput_ratio, "times") if is_compared else None,
+        "peak memory": _spread(peak, "MB", 1e-6) if peak else None,
+    }
+
+
+def _print_profile(file: str, figures: "Figures") -> None:
+    operators = figures.profile or []
+    rows = [
+        [each.operator, each.provider, str(each.nodes), _number(each.ms_per_run), f"{each.share:.1%}"]
+        for each in operators[:_MOST_OPERATORS]
+    ]
+    for provider in dict.fromkeys(each.provider for each in operators):
+        own = [each for each in operators if each.provider == provider]
+        time, share = sum(each.ms_per_run for each in own), sum(each.share for each in own)
+        rows.append(["all", provider, str(sum(each.nodes for each in own)), _number(time), f"{share:.1%}"])
+    say(f"{file}, in one process with profiling on:")
+    print_table([["operator", "provider", "nodes", "ms a run", "share"], *rows])
+
+
+def _spread(spread: "Spread", unit: str, scale: float = 1) -> str:
+    median, least, most = (_number(value * scale) for value in (spread.median, spread.min, spread.max))
+    return f"{median} {unit}" + (f" ({least} to {most})" if least != most else "")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

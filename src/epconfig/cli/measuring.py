@@ -1,0 +1,76 @@
+"""What `bench` and `tune` share."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import click
+
+from epconfig.cli.arguments import Command, env_option, input_option, model_option, pairs_of, set_option
+from epconfig.config.schema import SessionConfig
+from epconfig.config.setup import Setup
+from epconfig.options.kinds import Whole
+from epconfig.options.shapes import DIMS
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_MOST_PROCESSES = 256
+
+_OPTIONS = (
+    model_option,
+    input_option,
+    click.option(
+        "--dim",
+        "dimensions",
+        metavar="NAME=SIZE",
+        multiple=True,
+        callback=pairs_of(Whole()),
+        help="The size of a named dynamic dimension in generated input. Repeatable.",
+    ),
+    click.option(
+        "--shape",
+        "shapes",
+        metavar="INPUT=1x128",
+        multiple=True,
+        callback=pairs_of(DIMS),
+        help="The whole shape of a generated input. Repeatable.",
+    ),
+    click.option(
+        "--concurrency",
+        metavar="N",
+        type=click.IntRange(1, _MOST_PROCESSES),
+        default=1,
+        help="Run this many processes at once, each with its own session. Default: 1.",
+    ),
+    env_option,
+    set_option,
+)
+
+
+def workload_options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def setup_for(config: SessionConfig, model: str | None) -> Setup:
+    return replace(Setup.of(config), model=config.model if model is None else model and os.path.abspath(model))
+
+
+@contextmanager
+def progress_bar(total: float | None) -> Iterator["Progress"]:
+    """On standard error, if that is a terminal. It has one task."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    # Each redrawing takes time from the processes that are being measured.
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
+    ) as bar:
+        bar.add_task("", total=total)
+        yield bar

@@ -1,0 +1,144 @@
+import json
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from epconfig.api import load
+from epconfig.checks.files import same_file
+from epconfig.cli.arguments import SECONDS, Positive, format_option
+from epconfig.cli.measuring import progress_bar, setup_for, workload_options
+from epconfig.cli.output import print_json, reporting_failure, say
+from epconfig.config.editing import with_values
+from epconfig.config.files import SUFFIXES
+from epconfig.config.overrides import ENV_VARIABLE
+from epconfig.config.stack import read_stack
+from epconfig.errors import EpconfigError
+from epconfig.options.names import counted, either
+from epconfig.tuning.results import Workload
+
+if TYPE_CHECKING:
+    from epconfig.tuning.search import Search, Verdict
+
+_BUDGET = 60
+_TOLERANCE, _LOSSY_TOLERANCE = 0.001, 0.02
+
+
+@click.command()
+@click.argument("file")
+@click.option("-o", "--output", metavar="OUT", required=True, help="The config to write: .toml, .yaml or .yml.")
+@workload_options
+@click.option(
+    "--objective",
+    type=click.Choice(("latency", "throughput"), case_sensitive=False),
+    help="Default: the median latency of one process, and the throughput of several.",
+)
+@click.option("--budget", type=SECONDS, default=_BUDGET, help=f"Time for the whole search. Default: {_BUDGET}.")
+@click.option("--reduced-precision", is_flag=True, help="Also try settings that change results, such as FP16.")
+@click.option(
+    "--tolerance",
+    type=Positive("number", 1000, or_zero=True),
+    help=f"How far outputs may move. Default: {_TOLERANCE}, or {_LOSSY_TOLERANCE} with --reduced-precision.",
+)
+@format_option("text", "json")
+def tune(
+    file: str,
+    output: str,
+    model: str | None,
+    inputs: dict[str, str],
+    dimensions: dict[str, int],
+    shapes: dict[str, list[int]],
+    concurrency: int,
+    env: str | None,
+    overrides: dict[str, str],
+    objective: Any,
+    budget: float,
+    reduced_precision: bool,
+    tolerance: float | None,
+    output_format: str,
+) -> None:
+    """Search for faster settings, and write them as a config. Ctrl-C keeps the best so far."""
+    from epconfig.tuning.saving import save
+    from epconfig.tuning.search import Goal, Search
+
+    objective = objective or ("latency" if concurrency == 1 else "throughput")
+    tolerance = (_LOSSY_TOLERANCE if reduced_precision else _TOLERANCE) if tolerance is None else tolerance
+    goal = Goal(objective, concurrency, budget, tolerance, reduced_precision)
+    with reporting_failure(output_format):
+        config = load(file, env=env, overrides=overrides)
+        _check_output(output, file)
+        search = Search(setup_for(config, model), Workload(inputs, shapes, dimensions), goal)
+        outcome, changes = _run(search)
+        summary = _summary(search, outcome)
+        lines = [summary, *(f"  {_assignment(key, value)}" for key, value in changes.items())]
+        comments = [f"Written by epconfig tune, for the {objective} of {counted(concurrency, 'process', 'processes')}."]
+        chosen_env = os.environ.get(ENV_VARIABLE) if env is None else env
+        save(Path(output), config, with_values(search.setup, changes), comments + lines, chosen_env)
+    if output_format == "json":
+        print_json(
+            {"output": output, "outcome": outcome, "summary": summary, "changes": changes}
+            | {"gain": search.gain and asdict(search.gain), "candidates": list(map(asdict, search.verdicts))}
+            | asdict(goal)
+        )
+        return
+    for line in (*lines, f"Wrote {output}"):
+        say(line)
+
+
+def _check_output(output: str, file: str) -> None:
+    """Before the search, not after it."""
+    path = Path(output)
+    if path.suffix.lower() not in SUFFIXES or path.is_dir():
+        raise click.BadParameter(f"it must be a file that ends in {either(SUFFIXES)}", param_hint="--output")
+    if any(same_file(output, source.name) for source in read_stack(file).files):
+        raise click.BadParameter("it would overwrite the config, or one that it extends", param_hint="--output")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    except OSError as failure:
+        raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
+
+
+def _run(search: "Search") -> tuple[str, dict[str, object]]:
+    began = time.monotonic()
+    try:
+        with progress_bar(search.goal.budget) as bar:
+            search.on_step = lambda doing: bar.update(
+                bar.task_ids[0], completed=time.monotonic() - began, description=doing
+            )
+            search.on_verdict = _print_verdict
+            search.run()
+    except KeyboardInterrupt:
+        return "interrupted", search.best if search.gain is None or search.gain.ratio > 1 else {}
+    return ("faster", search.best) if search.gain and search.gain.is_real else ("unchanged", {})
+
+
+def _print_verdict(verdict: "Verdict") -> None:
+    detail = verdict.reason or f"{verdict.ratio:.2f} times the speed"
+    say(f"{_assignment(verdict.key, verdict.value)}: {verdict.outcome}, {detail}", err=True)
+
+
+def _summary(search: "Search", outcome: str) -> str:
+    gain = search.gain
+    measured = gain and (
+        f"{gain.ratio:.2f} times the start's speed ({gain.low:.2f} to {gain.high:.2f}, over {gain.pairs} pairs)"
+    )
+    if outcome == "interrupted":
+        return f"Interrupted: kept the best so far, which is not confirmed{f', at {measured}' if gain else ''}."
+    if outcome == "faster":
+        return f"These settings give {measured}:"
+    if gain:
+        return f"Nothing was changed: the best settings gave {measured}, which is within the noise."
+    if search.best:
+        return "Nothing was changed: the best settings could not be measured again. Raise --budget."
+    if untried := sum(verdict.outcome == "not tried" for verdict in search.verdicts):
+        return f"Nothing was changed: the budget ran out with {counted(untried, 'candidate')} left. Raise --budget."
+    return "Nothing was changed: no candidate beat the start by more than the noise."
+
+
+def _assignment(key: str, value: object) -> str:
+    return f"{key} = {json.dumps(value)}"

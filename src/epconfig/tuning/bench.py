@@ -1,0 +1,94 @@
+"""Several setups side by side."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from epconfig.config.setup import Setup
+from epconfig.runtime.report import CacheReport
+from epconfig.tuning import trials
+from epconfig.tuning.results import OperatorTime, Pace, Preparation, Workload
+from epconfig.tuning.trials import Trial
+
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the rounds."""
+
+    median: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Iterable[float], scale: float = 1) -> "Spread":
+        scaled = [value * scale for value in values]
+        return cls(median(scaled), min(scaled), max(scaled))
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Its fields are those of the command's JSON."""
+
+    model: str | None
+    providers: list[str]
+    inputs: dict[str, list[int]]
+    cache: CacheReport | None
+    cache_filling_ms: float | None
+    creation_ms: Spread
+    first_run_ms: Spread
+    latency_ms: dict[str, Spread]
+    throughput: Spread
+    throughput_ratio: Spread
+    """Beside the first config, round by round."""
+    peak_memory_bytes: Spread | None
+    """Of the largest process."""
+    runs: int
+    profile: list[OperatorTime] | None
+
+
+def compare(
+    setups: Sequence[Setup],
+    workload: Workload,
+    pace: Pace,
+    *,
+    rounds: int,
+    with_profile: bool,
+    timeout: float,
+    on_step: Callable[[int, int], None],
+) -> list[Figures]:
+    """The setups take turns, in an order that flips each round, so that a drifting machine favours none."""
+    preparations = [trials.prepare(setup, workload, timeout) for setup in setups]
+    measured: list[list[Trial]] = [[] for _ in setups]
+    turns = [index for number in range(rounds) for index in range(len(setups))[:: -1 if number % 2 else 1]]
+    for done, index in enumerate(turns):
+        on_step(done, len(turns))
+        measured[index].append(trials.measure(setups[index], preparations[index].feeds, pace, timeout + pace.seconds))
+    figures = []
+    for setup, preparation, own in zip(setups, preparations, measured, strict=True):
+        profile = trials.profile(setup, preparation.feeds, pace, timeout + pace.seconds) if with_profile else None
+        figures.append(_figures(setup, preparation, own, measured[0], profile))
+    return figures
+
+
+def _figures(
+    setup: Setup, preparation: Preparation, own: list[Trial], first: list[Trial], profile: list[OperatorTime] | None
+) -> Figures:
+    report, before = own[-1].samples[0].report, preparation.report.cache
+    peaks = [max(sample.peak_memory or 0 for sample in trial.samples) for trial in own]
+    return Figures(
+        model=setup.model,
+        providers=report.providers,
+        inputs={name: list(array.shape) for name, array in preparation.feeds.items()},
+        cache=report.cache,
+        cache_filling_ms=preparation.creation * 1000 if before and before.status == "miss" and before.path else None,
+        creation_ms=Spread.of((fmean(sample.creation for sample in trial.samples) for trial in own), 1000),
+        first_run_ms=Spread.of((fmean(sample.first_run for sample in trial.samples) for trial in own), 1000),
+        latency_ms={f"p{rank}": Spread.of((trial.percentile(rank) for trial in own), 1000) for rank in PERCENTILES},
+        throughput=Spread.of(trial.throughput for trial in own),
+        throughput_ratio=Spread.of(a.throughput / b.throughput for a, b in zip(own, first, strict=True)),
+        peak_memory_bytes=Spread.of(peaks) if all(peaks) else None,
+        runs=sum(len(trial.latencies) for trial in own),
+        profile=profile,
+    )

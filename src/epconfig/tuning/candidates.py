@@ -1,0 +1,74 @@
+"""The changes worth trying, from the options that declare themselves Tunable."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from epconfig.checks import check_setup
+from epconfig.checks.releases import check_releases
+from epconfig.config.editing import with_values
+from epconfig.config.setup import Setup
+from epconfig.options.declaration import Option, Tunable
+from epconfig.options.entries import ENTRIES
+from epconfig.options.releases import Release, releases_in
+from epconfig.options.session import SessionSettings
+from epconfig.options.table import options_of
+from epconfig.options.threads import AUTO
+from epconfig.runtime.processors import threads_each
+
+THREADS = "session.intra_op_num_threads"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    key: str
+    value: object
+    default: object = None
+    needs_threads: bool = False
+
+
+def candidates(setup: Setup, loaded: list[str], concurrency: int, *, may_lower_precision: bool) -> list[Candidate]:
+    """`loaded` has full names. The likeliest gains come first, as the time may not last: the threads of a CPU session,
+    and the provider's own options on any other."""
+    of_providers = [
+        (f"{name}.{option.name}", option)
+        for name, provider in zip(setup.names, setup.providers, strict=True)
+        if provider.provider in loaded
+        for option in options_of(type(provider)).values()
+    ]
+    of_session = [(f"session.entries.{name}", option) for name, option in ENTRIES.items()]
+    of_session += [(f"session.{name}", option) for name, option in options_of(SessionSettings).items()]
+    return [
+        *_declared(of_providers, may_lower_precision),
+        *(Candidate(THREADS, count) for count in _thread_counts(concurrency)),
+        *_declared(of_session, may_lower_precision),
+    ]
+
+
+def is_worth_trying(candidate: Candidate, setup: Setup, release: Release) -> bool:
+    """It must change something, and give the config no finding that it lacks now."""
+    threads = setup.session.intra_op_num_threads
+    threads = threads_each(setup.cpus_shared_by) if threads == AUTO else threads
+    values = {setting.key: setting.value for setting in setup.settings()}
+    if candidate.value == (values | {THREADS: threads}).get(candidate.key, candidate.default):
+        return False
+    if candidate.needs_threads and threads == 1:
+        return False
+    changed = with_values(setup, {candidate.key: candidate.value})
+    return _findings(changed, release) <= _findings(setup, release) | {"cpus_shared_by"}
+
+
+def _declared(options: list[tuple[str, Option]], may_lower_precision: bool) -> Iterator[Candidate]:
+    for key, option in options:
+        if (tunable := option.mark(Tunable)) and (may_lower_precision or not tunable.lowers_precision):
+            yield from (Candidate(key, value, tunable.values[0], tunable.needs_threads) for value in tunable.values)
+
+
+def _thread_counts(concurrency: int) -> list[int]:
+    """A fair share first. Half of it is the physical cores, and a small model gains nothing from many."""
+    share = threads_each(concurrency)
+    return list(dict.fromkeys(max(1, count) for count in (share, share // 2, min(share, 4), 1, threads_each())))
+
+
+def _findings(setup: Setup, release: Release) -> set[str]:
+    findings = [*check_setup(setup), *check_releases(setup, [release, *releases_in(setup.onnxruntime)])]
+    return {found.key for found in findings if found.severity != "info"}

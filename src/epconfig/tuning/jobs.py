@@ -1,0 +1,144 @@
+"""The work of the child processes."""
+
+import json
+import os
+import re
+import sys
+import time
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from epconfig.checks.capture import capture_switches
+from epconfig.config.editing import with_values
+from epconfig.config.provenance import log
+from epconfig.config.setup import Setup
+from epconfig.errors import ModelError
+from epconfig.execution.arrays import read_npy
+from epconfig.execution.executor import Executor
+from epconfig.execution.feeds import GUESSES, Wishes, feeds_for
+from epconfig.execution.trial import outputs_for
+from epconfig.model.data import as_model
+from epconfig.runtime.creation import create
+from epconfig.runtime.installed import RELEASE, onnxruntime
+from epconfig.runtime.session import Session
+from epconfig.tuning.results import Feeds, OperatorTime, Pace, Preparation, Sample, Workload
+
+Run = Callable[[], Sequence[Any]]
+
+_SCRATCH, _PARENT = Path.cwd(), os.getppid()
+_MOST_PROFILED_RUNS = 20  # A large graph gives a megabyte of trace in each.
+
+
+def prepare(folder: str, setup: Setup, workload: Workload) -> Iterator[Preparation]:
+    """Find input that the model runs on."""
+    os.chdir(folder)
+    log.addHandler(warnings := BufferingHandler(sys.maxsize))
+    given = {name: read_npy(path) for name, path in workload.files.items()}
+    wishes = Wishes(
+        given, workload.shapes, workload.dimensions, {name: each.opt for name, each in setup.shapes.items()}
+    )
+    session, creation = _create(setup)
+    failures: dict[str, ModelError] = {}
+    for guess in GUESSES:
+        feeds = feeds_for(session, wishes, guess)
+        if (tried := repr([(each.shape, each.flat[:1]) for each in feeds.values()])) in failures:
+            continue
+        try:
+            outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=len(feeds) > len(given))
+        except ModelError as failure:
+            failures[tried] = failure
+        else:
+            break
+    else:
+        raise next(iter(failures.values()))
+    report, said = session.report, [record.getMessage() for record in warnings.buffer]
+    if failures:  # They may have drawn random numbers.
+        del session
+        session, _ = _create(setup)
+        outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=False)
+    yield Preparation(feeds, outputs, report, RELEASE, creation, said)
+
+
+def measure(folder: str, setup: Setup, feeds: Feeds, pace: Pace, gives_outputs: bool) -> Iterator[Sample]:
+    os.chdir(folder)
+    session, creation = _create(setup)
+    run = _runner(session, setup, feeds)
+    start = time.perf_counter()
+    outputs = outputs_for(session, run, is_generated=False)
+    first_run = time.perf_counter() - start
+    kept = outputs if gives_outputs else None
+    del outputs
+    for _ in range(pace.warmup_runs):
+        run()
+    _keep_busy_until_all("ready", pace.concurrency, run)
+    latencies = array("d")
+    start = last = time.perf_counter()
+    while last - start < pace.seconds or len(latencies) < pace.least_runs:
+        run()
+        before, last = last, time.perf_counter()
+        latencies.append(last - before)
+    _keep_busy_until_all("done", pace.concurrency, run)
+    yield Sample(session.report, creation, first_run, latencies, last - start, _peak_memory(), kept)
+
+
+def profile(folder: str, setup: Setup, feeds: Feeds, pace: Pace) -> Iterator[OperatorTime]:
+    os.chdir(folder)
+    tracing = {"session.enable_profiling": True, "session.profile_file_prefix": str(_SCRATCH / "trace")}
+    session, _ = _create(with_values(setup, tracing))
+    run = _runner(session, setup, feeds)
+    run()
+    runs, start = 0, time.perf_counter()
+    while not runs or (runs < _MOST_PROFILED_RUNS and time.perf_counter() - start < pace.seconds):
+        run()
+        runs += 1
+    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace"))
+    since = sorted(event["ts"] for event in events if event["name"] == "model_run")[-runs]
+    microseconds: Counter[tuple[str, str]] = Counter()
+    nodes = defaultdict(set)
+    for event in events:
+        # A node with a subgraph has its inner nodes' time too, and they have events of their own.
+        is_kernel = event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in ("If", "Loop", "Scan")
+        if is_kernel and event["ts"] >= since:
+            key = event["args"]["op_name"], event["args"]["provider"]
+            microseconds[key] += event["dur"]
+            nodes[key].add(event["name"])
+    for key, spent in microseconds.most_common():
+        yield OperatorTime(*key, len(nodes[key]), spent / runs / 1000, spent / (microseconds.total() or 1))
+
+
+def _create(setup: Setup) -> tuple[Session, float]:
+    import_module("epconfig.runtime.cache.use")  # Importing is no part of the time.
+    onnxruntime.set_seed(0)  # So that a model with random operators gives two processes the same first output.
+    model = as_model(setup.model or "")
+    start = time.perf_counter()
+    session = create(setup, model)
+    return session, time.perf_counter() - start
+
+
+def _runner(session: Session, setup: Setup, feeds: Feeds) -> Run:
+    """A captured graph needs its buffers to stay in place."""
+    return partial(Executor(session).execute, feeds) if capture_switches(setup) else partial(session.run, None, feeds)
+
+
+def _keep_busy_until_all(stage: str, count: int, run: Run) -> None:
+    """No process may be timed while another rests."""
+    (_SCRATCH / stage).touch()
+    while len(list(_SCRATCH.parent.glob(f"*/{stage}"))) < count and os.getppid() == _PARENT:
+        run()
+
+
+def _peak_memory() -> int | None:
+    with suppress(OSError, IndexError):  # On Linux, getrusage would count the parent's memory at the fork.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0]) * 1024
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None

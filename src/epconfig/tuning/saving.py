@@ -1,0 +1,71 @@
+"""A setup as a config file of its own, which needs no other layer."""
+
+import os
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+import yaml
+
+from epconfig.checks import session, unused
+from epconfig.config.schema import FORMAT_VERSION, SessionConfig
+from epconfig.config.settings import settings_in
+from epconfig.config.setup import Setup
+from epconfig.errors import EpconfigError
+from epconfig.options.kinds import Items
+from epconfig.options.table import Table, build, given
+
+
+def save(path: Path, config: SessionConfig, tuned: Setup, comments: list[str], env: str | None) -> None:
+    """Whole or not at all. `env` gets an empty table, so that whatever chooses that environment still can."""
+    values = _values(config, tuned)
+    for setting in settings_in(build(SessionConfig, values)):
+        if setting.paths and setting.checked and not setting.relative_to:
+            paths = [_from_folder(each, os.path.realpath(path.parent)) for each in setting.paths]
+            *tables, name = setting.path
+            table: Any = reduce(dict.__getitem__, tables, values)
+            table[name] = paths if isinstance(setting.option.kind, Items) else paths[0]
+    if env:
+        values["env"] = {env: {}}
+    is_toml = path.suffix.lower() == ".toml"
+    text = tomlkit.dumps(values) if is_toml else yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text("".join(f"# {line}\n" for line in comments) + text, encoding="utf-8")
+        draft.replace(path)
+    except OSError as failure:
+        raise EpconfigError(f"{path} cannot be written: {failure.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
+    """Less what served other environments, or the settings that were replaced."""
+    tables = {name: given(table) for name, table in zip(tuned.names, tuned.providers, strict=True)}
+    for name, table in tables.items():
+        if f"{name}.device_id" not in tuned.provenance.origins:  # It must go on following the top level's.
+            table.pop("device_id", None)
+    top = {name: value for name, value in given(config).items() if name not in tuned.tables}
+    values = _plain({"version": FORMAT_VERSION, "model": None, **top, **tables, "session": tuned.session})
+    values["model"] = tuned.model
+    alone = Setup.of(build(SessionConfig, values))
+    idle = {
+        found.key for rule in (unused.tables, unused.cache_dir, session.sharing_needs_auto) for found in rule(alone)
+    }
+    return {name: value for name, value in values.items() if name not in idle}
+
+
+def _plain(table: Table | Mapping[str, Any]) -> dict[str, Any]:
+    values = given(table) if isinstance(table, Table) else table
+    plain = {name: _plain(value) if isinstance(value, Table | Mapping) else value for name, value in values.items()}
+    return {name: value for name, value in plain.items() if value not in ({}, [])}
+
+
+def _from_folder(path: str, folder: str) -> str:
+    """Relative, so that the file can move with what it names, unless the two have only the root in common."""
+    if not os.path.isabs(path) or Path(path).parts[:2] != Path(folder).parts[:2]:
+        return path
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    return "./" * relative.startswith("~") + relative + "/" * path.endswith(os.sep)

@@ -1,0 +1,182 @@
+"""The search: one change at a time, kept if it wins twice. Then the winner must beat the start afresh."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from epconfig.config.editing import with_values
+from epconfig.config.setup import Setup
+from epconfig.errors import EpconfigError
+from epconfig.options.cpu import CPUProviderOptions
+from epconfig.options.entries import WRITING_SWITCHES
+from epconfig.options.names import all_of
+from epconfig.options.tensorrt import ENGINE_CACHE, TIMING_CACHE
+from epconfig.runtime.report import SessionReport
+from epconfig.tuning import trials
+from epconfig.tuning.agreement import error_between
+from epconfig.tuning.candidates import Candidate, candidates, is_worth_trying
+from epconfig.tuning.gain import FEWEST_PAIRS, MOST_PAIRS, SMALLEST_GAIN, Gain
+from epconfig.tuning.results import Pace, Preparation, Workload
+from epconfig.tuning.trials import LostTrialError, Trial
+
+Objective = Literal["latency", "throughput"]
+Changes = dict[str, object]
+
+_WRITING_SWITCHES = (
+    "session.enable_profiling",
+    *(f"session.{name}" for name in WRITING_SWITCHES),
+    *(f"tensorrt.{name}" for name in ("trt_dump_ep_context_model", "trt_dump_subgraphs", *ENGINE_CACHE, *TIMING_CACHE)),
+)
+_PAIRS_TO_SAVE_TIME_FOR = 5
+_SHARE_OF_A_TRIAL = 1 / 80
+_SHORTEST_TRIAL, _LONGEST_TRIAL = 0.25, 3
+_PATIENCE = 4
+"""A candidate has hung once it takes this many times as long as preparing and measuring the start did."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    objective: Objective
+    concurrency: int
+    budget: float
+    tolerance: float
+    may_lower_precision: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    key: str
+    value: object
+    outcome: Literal["better", "no better", "rejected", "not tried"]
+    ratio: float | None = None
+    """Beside the best settings before it."""
+    reason: str | None = None
+
+
+class _Rejected(EpconfigError):
+    pass
+
+
+@dataclass
+class Search:
+    """Its fields are up to date at every moment, so an interrupted search loses nothing."""
+
+    setup: Setup
+    workload: Workload
+    goal: Goal
+    on_step: Callable[[str], None] = lambda doing: None
+    on_verdict: Callable[[Verdict], None] = lambda verdict: None
+
+    best: Changes = field(default_factory=dict)
+    verdicts: list[Verdict] = field(default_factory=list)
+    gain: Gain | None = None
+    """Of `best` over the start, from the closing measurement."""
+
+    def run(self, only: Sequence[Candidate] | None = None) -> None:
+        self._deadline = time.monotonic() + self.goal.budget
+        with tempfile.TemporaryDirectory(prefix="epconfig-") as cache_dir:
+            self._start = _writing_nothing(self.setup, cache_dir)
+            prepared = self._begin()
+            if only is None:
+                loaded, lossy = prepared.report.providers, self.goal.may_lower_precision
+                only = candidates(self.setup, loaded, self.goal.concurrency, may_lower_precision=lossy)
+            for candidate in only:
+                if is_worth_trying(candidate, with_values(self.setup, self.best), prepared.release):
+                    self.verdicts.append(self._judge(candidate))
+                    self.on_verdict(self.verdicts[-1])
+            if self.best:
+                self._confirm()
+
+    @property
+    def _time_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
+    def _time_to_confirm(self) -> float:
+        return min(2 * _PAIRS_TO_SAVE_TIME_FOR * self._trial_seconds, self.goal.budget * 0.6)
+
+    def _begin(self) -> Preparation:
+        self.on_step("the starting config")
+        seconds = min(max(self.goal.budget * _SHARE_OF_A_TRIAL, _SHORTEST_TRIAL), _LONGEST_TRIAL)
+        self._pace = Pace(self.goal.concurrency, seconds, warmup_runs=1, least_runs=2)
+        try:
+            self._prepared = trials.prepare(self._start, self.workload, self._time_left)
+            left = self._time_left
+            first = trials.measure(self._start, self._prepared.feeds, self._pace, left, gives_outputs=True)
+        except LostTrialError as failure:
+            remedy = ": raise --budget" if self._time_left <= 0 else ""
+            raise LostTrialError(f"the starting config could not be measured, as {failure}{remedy}") from None
+        self._trial_seconds = left - self._time_left
+        self._longest_wait = _PATIENCE * (self.goal.budget - self._time_left)
+        self._expected, self._best_speed = first.samples[0].outputs, self._speed_in(first)
+        if (error := error_between(self._prepared.outputs, self._expected)) > self.goal.tolerance:
+            raise EpconfigError(
+                f"two runs of the starting config differ by {error:.3g}, so no candidate could be held to its outputs: "
+                "pass --input that makes the model repeat itself, or raise --tolerance"
+            )
+        return self._prepared
+
+    def _judge(self, candidate: Candidate) -> Verdict:
+        changes, key, value = self.best | {candidate.key: candidate.value}, candidate.key, candidate.value
+        # With no leader there is nothing to confirm yet, so the search may use more of the time.
+        reserve = self._time_to_confirm if self.best else 2 * FEWEST_PAIRS * self._trial_seconds
+        if self._time_left - reserve < self._trial_seconds:
+            return Verdict(key, value, "not tried", reason="the budget ran out")
+        self.on_step(f"{key} = {value}")
+        try:
+            ratio = self._speed_of(changes, reserve) / self._best_speed
+            if ratio >= SMALLEST_GAIN and self._time_left - self._time_to_confirm > 2 * self._trial_seconds:
+                # The machine may have changed its pace since the best was measured.
+                self._best_speed = self._speed_of(self.best, reserve)
+                ratio = self._speed_of(changes, reserve) / self._best_speed
+        except EpconfigError as failure:
+            return Verdict(key, value, "rejected", reason=" ".join(str(failure).split()))
+        if ratio < SMALLEST_GAIN:
+            return Verdict(key, value, "no better", ratio)
+        self.best, self._best_speed = changes, self._best_speed * ratio
+        return Verdict(key, value, "better", ratio)
+
+    def _confirm(self) -> None:
+        """The measurements that picked the winner do not count: they include its luck."""
+        ratios: list[float] = []
+        while len(ratios) < MOST_PAIRS and self._time_left > 2 * self._trial_seconds:
+            self.on_step("the winner and the start, in turns")
+            order = -1 if len(ratios) % 2 else 1
+            try:
+                start, winner = [self._speed_of(changes) for changes in ({}, self.best)[::order]][::order]
+            except EpconfigError:
+                if self._time_left > 0:  # Settings that fail now and then must not be kept.
+                    self.gain = None
+                return
+            ratios.append(winner / start)
+            self.gain = Gain.of(ratios) if len(ratios) >= FEWEST_PAIRS else None
+
+    def _speed_of(self, changes: Changes, reserve: float = 0) -> float:
+        setup, timeout = with_values(self._start, changes), min(self._longest_wait, self._time_left - reserve / 2)
+        trial = trials.measure(setup, self._prepared.feeds, self._pace, timeout, gives_outputs=True)
+        for sample in trial.samples:
+            if _providers_in_use(sample.report) != _providers_in_use(self._prepared.report):
+                raise _Rejected(f"it runs on {all_of(_providers_in_use(sample.report))}")
+            if (error := error_between(self._expected, sample.outputs)) > self.goal.tolerance:
+                raise _Rejected(f"its outputs differ by {error:.3g}, beyond the tolerance of {self.goal.tolerance:g}")
+        return self._speed_in(trial)
+
+    def _speed_in(self, trial: Trial) -> float:
+        return trial.throughput if self.goal.objective == "throughput" else 1 / trial.percentile(50)
+
+
+def _providers_in_use(report: SessionReport) -> list[str]:
+    """A provider that loads but takes no node is as good as gone. The CPU comes and goes with the optimizer."""
+    idle = {name for name, nodes in (report.placement or {}).items() if not nodes} - {CPUProviderOptions.provider}
+    return [name for name in report.providers if name not in idle]
+
+
+def _writing_nothing(setup: Setup, cache_dir: str) -> Setup:
+    """Candidates must not overwrite the user's files, nor be served an engine that was built with other settings."""
+    places = setup.places(setup.model)
+    values: Changes = dict.fromkeys((*_WRITING_SWITCHES, *(place.key for place in places if place.is_output)))
+    values |= setup.calibration_table()
+    is_cached = setup.cache_dir or "tensorrt" in setup.names
+    return replace(with_values(setup, values), cache_dir=cache_dir if is_cached else None)

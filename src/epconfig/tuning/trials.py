@@ -1,0 +1,64 @@
+"""Measuring a setup, in new processes each time, so that no trial warms or harms another."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from epconfig.config.provenance import log
+from epconfig.config.setup import Setup
+from epconfig.errors import EpconfigError, ModelError
+from epconfig.runtime.child import run_in_children
+from epconfig.tuning.results import Feeds, OperatorTime, Pace, Preparation, Sample, Workload
+
+_JOBS = "epconfig.tuning.jobs"
+
+
+class LostTrialError(EpconfigError):
+    """Its process crashed, or ran out of time."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    samples: list[Sample]
+    """One from each process."""
+
+    @cached_property
+    def latencies(self) -> Any:
+        return np.concatenate([sample.latencies for sample in self.samples])
+
+    @property
+    def throughput(self) -> float:
+        """Runs a second, of all the processes together."""
+        return sum(len(sample.latencies) / sample.elapsed for sample in self.samples)
+
+    def percentile(self, rank: float) -> float:
+        return float(np.percentile(self.latencies, rank))
+
+
+def prepare(setup: Setup, workload: Workload, timeout: float) -> Preparation:
+    if setup.model is None:
+        raise ModelError("no model is named: pass --model, or set `model` in the config")
+    preparation: Preparation = _results(1, "prepare", setup, workload, timeout=timeout)[0]
+    for warning in preparation.warnings:
+        log.warning("%s", warning)
+    return preparation
+
+
+def measure(setup: Setup, feeds: Feeds, pace: Pace, timeout: float, *, gives_outputs: bool = False) -> Trial:
+    return Trial(_results(pace.concurrency, "measure", setup, feeds, pace, gives_outputs, timeout=timeout))
+
+
+def profile(setup: Setup, feeds: Feeds, pace: Pace, timeout: float) -> list[OperatorTime]:
+    return _results(1, "profile", setup, feeds, pace, timeout=timeout)
+
+
+def _results(count: int, job: str, *arguments: object, timeout: float) -> list[Any]:
+    outcomes = run_in_children(count, f"{_JOBS}:{job}", os.getcwd(), *arguments, timeout=timeout)
+    if outcomes[0].error:
+        raise outcomes[0].error
+    if outcomes[0].mishap:
+        raise LostTrialError(f"the session's process {outcomes[0].mishap}")
+    return [result for outcome in outcomes for result in outcome.results]
