@@ -11,7 +11,7 @@ from epconfig.codes import Code
 from epconfig.config.additions import own_data_file
 from epconfig.config.settings import Place
 from epconfig.config.setup import Setup
-from epconfig.errors import Finding, ModelError, Severity, error
+from epconfig.errors import Finding, ModelError, Severity, error, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.options.kinds import Role
@@ -27,11 +27,11 @@ def absent_inputs(setup: Setup, model_path: str | None, severity: Severity) -> I
 
 
 def blocked_folders(setup: Setup, model_path: str | None) -> Iterator[Finding]:
-    for place in setup.places(model_path):
-        if place.is_output:
-            folder = Path(place.folder)
-            for file in (path for path in (folder, *folder.parents) if os.path.isfile(path)):
-                yield error(Code.UNWRITABLE_PATH, place.key, f"needs a folder at {file}, but that is a file")
+    needs = [(error, place.key, place.folder) for place in setup.places(model_path) if place.is_output]
+    needs += [(warning, "cache_dir", setup.cache_dir)] if setup.cache_dir else []  # A start can do without it.
+    for report, key, folder in needs:
+        for file in filter(os.path.isfile, (Path(folder), *Path(folder).parents)):
+            yield report(Code.UNWRITABLE_PATH, key, f"needs a folder at {file}, but that is a file")
 
 
 def written_files(setup: Setup, model_path: str | None, inspection: Inspection | None) -> list[Place]:

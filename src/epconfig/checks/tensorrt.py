@@ -33,7 +33,8 @@ def caches(setup: Setup) -> Iterator[Finding]:
         has_timings, has_int8 = tensorrt.trt_timing_cache_enable, tensorrt.trt_int8_enable
         holds_timings = has_timings and not tensorrt.trt_timing_cache_path
         holds_table = has_int8 and tensorrt.trt_int8_calibration_table_name
-        if (has_timings or has_int8) and not holds_timings and not holds_table:  # With neither, its Needs reports it.
+        has_another_cache = has_timings or has_int8 or setup.tensorrt_caches  # With none, its Needs reports it.
+        if has_another_cache and not holds_timings and not holds_table:
             predicate = "does nothing without trt_engine_cache_enable: engines are built at every start"
             yield warning(Code.IGNORED_OPTION, key, predicate, "set that too, or remove this")
 

@@ -34,12 +34,13 @@ class Guess:
     size: int
     integer: int = 1
     """A one is a valid token, mask and length, where a random integer or a zero is often not."""
+    lowest_float: float = 0
     is_lifelike: bool = True
     """Whether to go by names and sizes for what an input means."""
 
 
 SMALLEST = Guess(1, is_lifelike=False)
-GUESSES = tuple(Guess(size, integer) for size in (32, 256, 1) for integer in (1, 0))
+GUESSES = tuple(Guess(size, *values) for size in (32, 256, 1) for values in ((1, -0.5), (0, 0)))
 
 
 def feeds_for(session: Any, wishes: Wishes, guess: Guess) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _generated(port: Port, shape: Sequence[int], guess: Guess, random: Any) -> A
     is_knob = guess.is_lifelike and len(shape) <= 1 and sum(shape) <= _MOST_KNOBS
     try:
         if dtype.kind == "f":
-            return np.ones(shape, dtype) if is_knob else np.asarray(random.random(shape), dtype)
+            return np.ones(shape, dtype) if is_knob else np.asarray(random.random(shape) + guess.lowest_float, dtype)
         return np.full(shape, "text" if dtype.kind == "O" else 1 if "mask" in port.name else guess.integer, dtype)
     except (MemoryError, ValueError):
         raise BindingError(f"{port}, of shape {list(shape)}, is too large to generate") from None

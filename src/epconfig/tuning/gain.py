@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp, log, sqrt
+from math import exp, inf, log, sqrt
 from statistics import fmean, stdev
 
 SMALLEST_GAIN = 1.03
@@ -22,6 +22,8 @@ class Gain:
 
     @classmethod
     def of(cls, ratios: Sequence[float]) -> "Gain":
+        if len(ratios) < FEWEST_PAIRS:
+            return cls(ratios[0], 0, inf, len(ratios))
         logs = list(map(log, ratios))
         middle, margin = fmean(logs), _STUDENTS_T[len(logs)] * stdev(logs) / sqrt(len(logs))
         return cls(exp(middle), exp(middle - margin), exp(middle + margin), len(logs))

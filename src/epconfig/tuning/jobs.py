@@ -15,6 +15,8 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from epconfig.checks.capture import capture_switches
 from epconfig.config.editing import with_values
 from epconfig.config.provenance import log
@@ -25,6 +27,7 @@ from epconfig.execution.executor import Executor
 from epconfig.execution.feeds import GUESSES, Wishes, feeds_for
 from epconfig.execution.trial import outputs_for
 from epconfig.model.data import as_model
+from epconfig.options.session import SessionSettings
 from epconfig.runtime.creation import create
 from epconfig.runtime.installed import RELEASE, onnxruntime
 from epconfig.runtime.session import Session
@@ -45,25 +48,35 @@ def prepare(folder: str, setup: Setup, workload: Workload) -> Iterator[Preparati
         given, workload.shapes, workload.dimensions, {name: each.opt for name, each in setup.shapes.items()}
     )
     session, creation = _create(setup)
-    failures: dict[str, ModelError] = {}
-    for guess in GUESSES:
-        feeds = feeds_for(session, wishes, guess)
-        if (tried := repr([(each.shape, each.flat[:1]) for each in feeds.values()])) in failures:
-            continue
-        try:
-            outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=len(feeds) > len(given))
-        except ModelError as failure:
-            failures[tried] = failure
-        else:
-            break
-    else:
-        raise next(iter(failures.values()))
     report, said = session.report, [record.getMessage() for record in warnings.buffer]
-    if failures:  # They may have drawn random numbers.
+    feeds, outputs = _suitable_feeds(session, setup, wishes)
+    if outputs is None:
         del session
         session, _ = _create(setup)
         outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=False)
     yield Preparation(feeds, outputs, report, RELEASE, creation, said)
+
+
+def _suitable_feeds(session: Session, setup: Setup, wishes: Wishes) -> tuple[Feeds, dict[str, Any] | None]:
+    """The first that give no NaN, or else that run at all. With their outputs, if those are of the session's first run:
+    a later one draws other random numbers."""
+    tried, failures, usable = set(), [], []
+    for guess in GUESSES:
+        feeds = feeds_for(session, wishes, guess)
+        if (likeness := repr([(each.shape, each.flat[:1]) for each in feeds.values()])) in tried:
+            continue
+        tried.add(likeness)
+        try:
+            outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=len(feeds) > len(wishes.given))
+        except ModelError as failure:
+            failures.append(failure)
+            continue
+        if not any(isinstance(each, np.ndarray) and (each != each).any() for each in outputs.values()):
+            return feeds, outputs if len(tried) == 1 else None
+        usable.append(feeds)
+    if not usable:
+        raise failures[0]
+    return usable[0], None
 
 
 def measure(folder: str, setup: Setup, feeds: Feeds, pace: Pace, gives_outputs: bool) -> Iterator[Sample]:
@@ -114,7 +127,9 @@ def profile(folder: str, setup: Setup, feeds: Feeds, pace: Pace) -> Iterator[Ope
 
 
 def _create(setup: Setup) -> tuple[Session, float]:
-    import_module("epconfig.runtime.cache.use")  # Importing is no part of the time.
+    # A process pays for these two once, and they are no part of a creation.
+    import_module("epconfig.runtime.cache.use")
+    SessionSettings()
     onnxruntime.set_seed(0)  # So that a model with random operators gives two processes the same first output.
     model = as_model(setup.model or "")
     start = time.perf_counter()

@@ -1,5 +1,6 @@
-"""The search: one change at a time, kept if it wins twice. Then the winner must beat the start afresh."""
+"""The search: one change at a time, kept if it wins clearly. Then the winner must beat the start afresh."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ _WRITING_SWITCHES = (
     *(f"tensorrt.{name}" for name in ("trt_dump_ep_context_model", "trt_dump_subgraphs", *ENGINE_CACHE, *TIMING_CACHE)),
 )
 _PAIRS_TO_SAVE_TIME_FOR = 5
+_MOST_LOOKS = 4
+_NEAR_MISS = 0.9
 _SHARE_OF_A_TRIAL = 1 / 80
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.25, 3
 _PATIENCE = 4
@@ -113,7 +116,7 @@ class Search:
         self._expected, self._best_speed = first.samples[0].outputs, self._speed_in(first)
         if (error := error_between(self._prepared.outputs, self._expected)) > self.goal.tolerance:
             raise EpconfigError(
-                f"two runs of the starting config differ by {error:.3g}, so no candidate could be held to its outputs: "
+                f"two runs of the starting config {_differ(error)}, so no candidate can be held to its outputs: "
                 "pass --input that makes the model repeat itself, or raise --tolerance"
             )
         return self._prepared
@@ -126,17 +129,26 @@ class Search:
             return Verdict(key, value, "not tried", reason="the budget ran out")
         self.on_step(f"{key} = {value}")
         try:
-            ratio = self._speed_of(changes, reserve) / self._best_speed
-            if ratio >= SMALLEST_GAIN and self._time_left - self._time_to_confirm > 2 * self._trial_seconds:
-                # The machine may have changed its pace since the best was measured.
-                self._best_speed = self._speed_of(self.best, reserve)
-                ratio = self._speed_of(changes, reserve) / self._best_speed
+            speed = self._speed_of(changes, reserve)
+            ratios = [speed / self._best_speed]
+            while self._is_undecided(ratios):
+                self._best_speed, speed = self._speed_of(self.best, reserve), self._speed_of(changes, reserve)
+                ratios.append(speed / self._best_speed)
         except EpconfigError as failure:
             return Verdict(key, value, "rejected", reason=" ".join(str(failure).split()))
-        if ratio < SMALLEST_GAIN:
-            return Verdict(key, value, "no better", ratio)
-        self.best, self._best_speed = changes, self._best_speed * ratio
-        return Verdict(key, value, "better", ratio)
+        # A first change is tested alone at the end. A later one must not get by on that one's gain.
+        gain = Gain.of(ratios)
+        if not gain.is_real and (self.best or gain.ratio < SMALLEST_GAIN):
+            return Verdict(key, value, "no better", gain.ratio)
+        self.best, self._best_speed = changes, speed
+        return Verdict(key, value, "better", gain.ratio)
+
+    def _is_undecided(self, ratios: Sequence[float]) -> bool:
+        """The machine may have changed its pace since the best was measured, so a near miss gets a second look."""
+        gain, has_time = Gain.of(ratios), self._time_left - self._time_to_confirm > 2 * self._trial_seconds
+        if self.best:
+            return has_time and len(ratios) < _MOST_LOOKS and gain.ratio >= SMALLEST_GAIN and not gain.is_real
+        return has_time and len(ratios) == 1 and gain.ratio >= _NEAR_MISS
 
     def _confirm(self) -> None:
         """The measurements that picked the winner do not count: they include its luck."""
@@ -160,11 +172,15 @@ class Search:
             if _providers_in_use(sample.report) != _providers_in_use(self._prepared.report):
                 raise _Rejected(f"it runs on {all_of(_providers_in_use(sample.report))}")
             if (error := error_between(self._expected, sample.outputs)) > self.goal.tolerance:
-                raise _Rejected(f"its outputs differ by {error:.3g}, beyond the tolerance of {self.goal.tolerance:g}")
+                raise _Rejected(f"its outputs {_differ(error)}, beyond the tolerance of {self.goal.tolerance:g}")
         return self._speed_in(trial)
 
     def _speed_in(self, trial: Trial) -> float:
         return trial.throughput if self.goal.objective == "throughput" else 1 / trial.percentile(50)
+
+
+def _differ(error: float) -> str:
+    return f"differ by {error:.3g}" if math.isfinite(error) else "differ in a shape, a NaN or an exact value"
 
 
 def _providers_in_use(report: SessionReport) -> list[str]:

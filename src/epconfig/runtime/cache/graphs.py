@@ -78,10 +78,8 @@ def _obstacle(setup: Setup, model: ModelData) -> str | None:
 
 
 def _why_missing(entry: Entry, wanted: Manifest) -> str:
-    if not (parts := entry.parts()):
+    if not entry.remove_parts():
         return why_absent(wanted, entry.store)
-    for part in parts:
-        clear(part)
     return rebuilding(entry, "an earlier start was stopped while it wrote the entry")
 
 

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -135,6 +136,12 @@ class Entry:
         found = self.store.root.glob(f"{self.name}.*.part")
         return [part for part in found if _OUR_NAME.fullmatch(part.name) and not part.is_symlink()]
 
+    def remove_parts(self) -> bool:
+        """Whether there were any. Under the lock, each is from a process that has died."""
+        for part in (parts := self.parts()):
+            shutil.rmtree(part, ignore_errors=True)
+        return bool(parts)
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         part = self.store.root / f"{self.name}.{token()}.part"
@@ -142,8 +149,7 @@ class Entry:
         try:
             yield part
         finally:
-            with suppress(OSError):
-                clear(part)
+            shutil.rmtree(part, ignore_errors=True)
 
     def seal(self, folder: Path, manifest: Manifest) -> None:
         """Record what the folder holds."""
@@ -159,7 +165,12 @@ class Entry:
     def publish(self, part: Path, manifest: Manifest) -> None:
         self.seal(part, manifest)
         clear(self.folder)
-        part.rename(self.folder)
+        if not self.folder.exists():
+            part.rename(self.folder)
+            return
+        # It holds someone else's file. Ours count only once the manifest has come.
+        for file in sorted(our_files(part), key=lambda file: file.name == MANIFEST):
+            file.replace(self.folder / file.name)
 
 
 def token() -> str:

@@ -50,8 +50,8 @@ def remove(store: Store, name: str) -> bool:
     """False if a process is building that entry. Sessions that have loaded it keep working."""
     entry = Entry(store, name)
     with suppress(TimeoutError), entry.locked(0):
-        for folder in (entry.folder, *entry.parts()):
-            clear(folder)
+        clear(entry.folder)
+        entry.remove_parts()
         with suppress(OSError):  # Windows keeps an open file.
             entry.lock_file.unlink()
         return True
@@ -75,7 +75,9 @@ def tidy(store: Store, older_than_days: float) -> None:
 
 
 def _listing(entry: Entry) -> Listing:
-    folders = [folder for folder in (entry.folder, *entry.parts()) if our_files(folder) or folder != entry.folder]
+    files, parts = our_files(entry.folder), entry.parts()
+    folders = [entry.folder, *parts] if files else parts
+    files += [file for part in parts for file in part.rglob("*") if file.is_file()]
     manifest = None
     try:
         manifest = entry.read()
@@ -89,7 +91,7 @@ def _listing(entry: Entry) -> Listing:
         state,
         manifest.model if manifest else None,
         manifest.onnxruntime if manifest else None,
-        sum(file.stat().st_size for folder in folders for file in our_files(folder)),
+        sum(file.stat().st_size for file in files),
         max(folder.stat().st_mtime for folder in folders),
     )
 

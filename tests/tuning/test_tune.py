@@ -1,0 +1,138 @@
+"""The command, and the file that it writes."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import epconfig as library
+from epconfig.tuning.candidates import THREADS
+from epconfig.tuning.gain import Gain
+from epconfig.tuning.search import Search
+from tests.support.commands import as_json, epconfig
+from tests.support.models import first_output, matmul
+
+SPINNING = "session.intra_op.allow_spinning"
+CHANGES = {THREADS: 1, f"session.entries.{SPINNING}": False}
+
+
+@pytest.fixture
+def config(write, tmp_path):
+    matmul(tmp_path / "project/my models/model #1.onnx")
+    write("", "project/ops.so")
+    write(
+        """
+        model = "my models/model #1.onnx"
+        providers = ["tensorrt", "cuda", "cpu"]
+        device_id = 1
+        cache_dir = "~cache"
+        cpus_shared_by = 2
+        cuda = { gpu_mem_limit = "4GiB", unchecked = { "a.b" = "010", c = "no" } }
+        tensorrt.trt_extra_plugin_lib_paths = ["ops.so"]
+        shapes.x = { min = [1, 64], opt = [2, 64], max = [4, 64] }
+        [session]
+        intra_op_num_threads = "auto"
+        enable_profiling = true
+        profile_file_prefix = "traces/"
+        logid = "é: #1"
+        [env.dev]
+        providers = ["cpu"]
+        session = { enable_profiling = false, profile_file_prefix = "x" }
+        """,
+        "project/base.toml",
+    )
+    return write("extends: ../base.toml", "project/configs/config.yaml")
+
+
+def finding(monkeypatch, ratios, then=None):
+    """The search is tested beside this file. Here it only has a result."""
+
+    def run(self):
+        self.best, self.gain = dict(CHANGES), ratios and Gain.of(ratios)
+        if then:
+            raise then
+
+    monkeypatch.setattr(Search, "run", run)
+
+
+@pytest.mark.parametrize("name", ["tuned.toml", "out/deep/tuned.YML"])
+def test_the_result_is_the_start_with_the_changes_wherever_it_is_written(config, monkeypatch, tmp_path, name):
+    finding(monkeypatch, [1.5, 1.6, 1.4])
+    project = tmp_path / "project"
+    result = as_json("tune", config, "-o", project / name)
+    assert (result["outcome"], result["changes"], result["objective"]) == ("faster", CHANGES, "latency")
+    assert library.load(project / name) == library.load(config, overrides=CHANGES | {"cpus_shared_by": None})
+    moved = shutil.move(project, tmp_path / "moved")
+    assert [found for found in library.validate(moved / name) if found.severity != "info"] == []
+    assert library.load(moved / name, overrides={"device_id": 0}).cuda.device_id == 0
+    assert library.load(moved / name).session.profile_file_prefix == f"{moved}/traces/"
+
+
+def test_an_environment_a_setting_and_a_model_are_written_in(config, monkeypatch, tmp_path):
+    finding(monkeypatch, [1.5, 1.6, 1.4])
+    monkeypatch.chdir(matmul(tmp_path / "other.onnx", 2).parent)
+    monkeypatch.setenv("EPCONFIG_ENV", "dev")
+    as_json("tune", config, "-o", "out/t.toml", "--model", "other.onnx", "--set", "session.profile_file_prefix=null")
+    monkeypatch.chdir("/")
+    assert library.validate(tmp_path / "out/t.toml") == []
+    assert first_output(library.create_session(tmp_path / "out/t.toml")) == 129
+
+
+def test_a_gain_within_the_noise_changes_nothing(config, monkeypatch, tmp_path):
+    finding(monkeypatch, [1.3, 0.9, 1.1])
+    result = epconfig("tune", config, "-o", tmp_path / "tuned.yaml")
+    assert "within the noise" in result.stdout
+    assert library.load(tmp_path / "tuned.yaml") == library.load(config)
+
+
+def test_an_interruption_keeps_the_best_so_far(config, monkeypatch, tmp_path):
+    finding(monkeypatch, None, KeyboardInterrupt)
+    result = as_json("tune", config, "-o", tmp_path / "tuned.toml")
+    assert (result["outcome"], "not confirmed" in result["summary"]) == ("interrupted", True)
+    assert library.load(tmp_path / "tuned.toml").session.entries == {SPINNING: False}
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "words"),
+    [
+        ("tuned.json", 2, "ends in .toml"),
+        ("project/configs/config.yaml", 2, "would overwrite"),
+        ("project/base.toml", 2, "would overwrite"),
+        ("project/ops.so/tuned.toml", 1, "cannot be written"),
+    ],
+)
+def test_an_output_that_will_not_do_is_refused_before_the_search(config, monkeypatch, tmp_path, output, status, words):
+    finding(monkeypatch, None, AssertionError)
+    result = epconfig("tune", config, "-o", tmp_path / output)
+    assert (result.exit_code, words in result.stderr) == (status, True)
+
+
+def test_a_budget_too_short_for_the_start_is_an_error_and_writes_nothing(config, tmp_path):
+    result = as_json("tune", config, "-o", tmp_path / "tuned.toml", "--env", "dev", "--budget", 0.01, status=1)
+    assert ("raise --budget" in result["error"], (tmp_path / "tuned.toml").exists()) == (True, False)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the command", "from a terminal"])
+def test_ctrl_c_in_a_real_search_writes_a_config_and_leaves_no_process(config, tmp_path, send):
+    command = ["tune", config, "-o", tmp_path / "tuned.toml", "--env", "dev", "--budget", "20"]
+    (tmp_path / "scratch").mkdir()
+    program = "import signal, epconfig.cli as c; signal.signal(signal.SIGINT, signal.default_int_handler); c.main()"
+    process = subprocess.Popen(
+        [sys.executable, "-c", program, *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"TMPDIR": str(tmp_path / "scratch")},
+    )
+    next(line for line in process.stderr if "times the speed" in line)
+    send(process.pid, signal.SIGINT)
+    out, err = process.communicate()
+    assert (process.returncode, "Interrupted" in out, "Traceback" in err) == (0, True, False)
+    assert first_output(library.create_session(tmp_path / "tuned.toml")) == 65
+    assert os.listdir(tmp_path / "scratch") == []
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
