@@ -6,7 +6,7 @@ RUNTIME ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,c
 PIN ?=
 PYTEST_ARGS ?=
 MINORS ?= $(shell seq 19 32)
-RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py \
+RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py tests/runtime/test_cached_graphs.py \
   tests/runtime/test_doctor.py::test_doctor_finds_libraries_from_pip
 
 BIN := $(VENV)/bin
@@ -35,7 +35,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-test
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/speed
 	$(BIN)/python benchmarks/creation.py
 	$(BIN)/python benchmarks/validation.py
 	$(BIN)/python benchmarks/execution.py
@@ -45,6 +46,6 @@ $(VENV)/.has-base: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[$(RUNTIME)]" $(foreach pin,$(PIN),"$(pin)")
 	touch $@
 
-$(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-base
+$(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/.has-base
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -2,13 +2,12 @@
 providers: [tensorrt, cuda, cpu]
 require: [cuda]
 device_id: 0
+cache_dir: .cache                           # engines, built again when the weights change
 
 tensorrt:
   trt_fp16_enable: true
   trt_layer_norm_fp32_fallback: true        # layer normalization can overflow in float16
   trt_max_workspace_size: 2GiB
-  trt_engine_cache_enable: true
-  trt_engine_cache_path: .cache/engines     # empty it when the weights change
 
 # Without these, the engine is built again whenever an input outgrows it.
 shapes:

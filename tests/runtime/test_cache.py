@@ -21,7 +21,7 @@ from filelock import FileLock
 import epconfig
 from epconfig import Executor, ModelData, ModelError, SessionFactory
 from epconfig.runtime import creation
-from epconfig.runtime.cache import digests, graphs, machine
+from epconfig.runtime.cache import digests, graphs, machine, saving
 from tests.support.findings import logged, verdict
 from tests.support.models import CPU, DEMO, X, first_output, matmul, parse, since
 
@@ -367,8 +367,8 @@ def test_missing_external_data_is_an_error_though_an_entry_was_made_from_it(tmp_
 
 
 def test_a_graph_that_does_not_come_back_whole_is_noted_and_not_tried_again(model, cache, monkeypatch):
-    answers = iter(range(2))
-    monkeypatch.setattr(graphs, "_signature", lambda session: next(answers))
+    answers = iter(range(4))
+    monkeypatch.setattr(saving, "_signature", lambda session: next(answers))
     with logged() as warnings:
         sessions = [start(model, cache), start(model, cache)]
     assert [(status(each), first_output(each)) for each in sessions] == [("unused", 65)] * 2
@@ -376,12 +376,14 @@ def test_a_graph_that_does_not_come_back_whole_is_noted_and_not_tried_again(mode
     assert os.listdir(entries(cache)[0]) == ["entry.json"]
 
 
+@since("1.21")
 def test_a_constant_that_shape_inference_reads_may_be_large(cache):
     outputs = [f"y{index}" for index in range(200)]
     model = parse(f"g (float[200] x) => (float[1] y7) {{ {', '.join(outputs)} = Split(x, sizes) }}")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(200, np.int64), "sizes"))
-    for _ in range(2):
-        assert start(model.SerializeToString(), cache).run(None, {"x": np.arange(200, dtype="f")}) == [7]
+    start(model.SerializeToString(), cache)
+    session = start(model.SerializeToString(), cache)
+    assert (status(session), session.run(None, {"x": np.arange(200, dtype="f")})) == ("hit", [7])
 
 
 def test_a_saved_model_is_still_written_and_an_ort_model_is_left_alone(model, cache, tmp_path):

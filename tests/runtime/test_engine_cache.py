@@ -111,6 +111,14 @@ def test_a_truncated_or_unfinished_engine_never_reaches_tensorrt(tmp_path, harme
     assert (seen, len(warnings)) == ([], 1)
 
 
+def test_an_engine_from_a_run_is_used_unless_it_is_empty(tmp_path):
+    engine = Path(given(matmul(tmp_path / "model.onnx"))[ENGINES], ENGINE)
+    engine.touch()
+    assert (factory().create("model.onnx").report.cache.status, engine.exists()) == ("miss", False)
+    engine.write_bytes(b"engine")
+    assert factory().create("model.onnx").report.cache.status == "hit"
+
+
 def test_a_cache_that_tensorrt_refuses_is_dropped_after_a_normal_start(tmp_path):
     def refuse(folder):
         raise ModelError("could not deserialize the engine")

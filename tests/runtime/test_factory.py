@@ -182,7 +182,7 @@ def test_minilm_gives_the_same_bits_as_plain_onnxruntime(minilm, name):
 @pytest.mark.network
 @pytest.mark.machine("full")
 def test_the_tensorrt_sample_creates_a_session_for_minilm(minilm, tmp_path):
-    overrides = {"tensorrt.trt_engine_cache_path": "engines"}
+    overrides = {"cache_dir": "cache"}
     report = epconfig.create_session(ROOT / "configs/tensorrt.toml", minilm, overrides=overrides).report
     assert (len(report.providers), report.skipped) == (3, [])
     assert report.placement is None or report.placement[CUDA] > report.placement[CPU]

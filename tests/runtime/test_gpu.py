@@ -39,6 +39,14 @@ def test_tensorrt_builds_an_engine_for_the_profile_and_caches_it(tmp_path):
     assert list(tmp_path.glob("a/b/*.engine"))
 
 
+def test_cache_dir_keeps_an_engine_until_the_weights_change(tmp_path):
+    shapes = {"x": {"min": [1, 64], "opt": [2, 64], "max": [4, 64]}}
+    factory = SessionFactory.with_tensorrt(on_a_card(TensorRTProviderOptions()), shapes=shapes, cache_dir=tmp_path)
+    sessions = [factory.create(matmul(tmp_path / "m.onnx", weight)) for weight in (1, 1, 2)]
+    seen = [(session.report.cache.status, first_output(session)) for session in sessions]
+    assert seen == [("miss", 65), ("hit", 65), ("miss", 129)]
+
+
 def test_tensorrt_graph_capture_reaches_the_live_provider():
     session = SessionFactory([on_a_card(TensorRTProviderOptions(trt_cuda_graph_enable=True))]).create(RELU)
     assert session.report.options[TENSORRT]["trt_cuda_graph_enable"] == "1"

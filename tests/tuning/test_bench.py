@@ -22,8 +22,9 @@ def config(write, tmp_path):
 
 
 def test_two_configs_side_by_side(config, write):
-    cached = write('extends = "config.toml"\ncache_dir = "cache"', "cached.toml")
-    options = ("--rounds", 2, "--seconds", 0.05, "--concurrency", 2, "--dim", "batch=3", "--profile")
+    shapes = "shapes.x = { min = [1, 64], opt = [3, 64], max = [4, 64] }"
+    cached = write(f'extends = "config.toml"\ncache_dir = "cache"\n{shapes}', "cached.toml")
+    options = ("--rounds", 2, "--seconds", 0.05, "--concurrency", 2, "--profile")
     plain, other = as_json("bench", config, cached, *options)["results"]
     for result in (plain, other):
         assert (result["providers"], result["inputs"]) == ([CPU], {"x": [3, 64]})
@@ -101,6 +102,13 @@ def test_a_size_reaches_every_input_that_shares_its_name():
         feeds = generated(TEXT, **wishes)
         assert (feeds["mask"].shape, feeds["ids_lengths"].tolist()) == ((4, 7), [7] * 4)
     assert generated(TEXT, dimensions={"T": 5}, usual_shapes={"ids": [4, 7]})["ids"].shape == (4, 5)
+
+
+def test_an_input_that_may_be_left_out_is_generated_only_when_its_shape_is_given():
+    graph = """g (optional(float[N]) maybe, float[2] w) => (bool y, float[2] z) <float[2] w = {1, 2}> {
+        y = OptionalHasElement(maybe) z = Neg(w) }"""
+    shapes = {"maybe": [3], "w": [2]}
+    assert (list(generated(graph, usual_shapes=shapes)), list(generated(graph, shapes=shapes))) == ([], ["maybe", "w"])
 
 
 @pytest.mark.parametrize(

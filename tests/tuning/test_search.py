@@ -184,7 +184,8 @@ def test_a_winner_that_crashes_later_is_not_kept(monkeypatch):
         return 2 if settings.intra_op_num_threads else 1
 
     Machine(monkeypatch, speed)
-    assert searched((THREADS, 3)).gain is None
+    found = searched((THREADS, 3))
+    assert (found.gain, found.setback) == (None, "crashed")
 
 
 def test_the_budget_holds_and_leaves_time_to_confirm(monkeypatch):

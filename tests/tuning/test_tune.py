@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -81,10 +82,11 @@ def test_an_environment_a_setting_and_a_model_are_written_in(config, monkeypatch
     assert first_output(library.create_session(tmp_path / "out/t.toml")) == 129
 
 
-def test_a_gain_within_the_noise_changes_nothing(config, monkeypatch, tmp_path):
-    finding(monkeypatch, [1.3, 0.9, 1.1])
+@pytest.mark.parametrize(("ratios", "words"), [([1.3, 0.9, 1.1], "within the noise"), ([0.7, 0.71, 0.69], "slower")])
+def test_a_gain_that_does_not_hold_changes_nothing(config, monkeypatch, tmp_path, ratios, words):
+    finding(monkeypatch, ratios)
     result = epconfig("tune", config, "-o", tmp_path / "tuned.yaml")
-    assert "within the noise" in result.stdout
+    assert words in result.stdout
     assert library.load(tmp_path / "tuned.yaml") == library.load(config)
 
 
@@ -93,6 +95,12 @@ def test_an_interruption_keeps_the_best_so_far(config, monkeypatch, tmp_path):
     result = as_json("tune", config, "-o", tmp_path / "tuned.toml")
     assert (result["outcome"], "not confirmed" in result["summary"]) == ("interrupted", True)
     assert library.load(tmp_path / "tuned.toml").session.entries == {SPINNING: False}
+
+
+def test_an_interruption_with_nothing_found_leaves_an_earlier_result(config, monkeypatch, write):
+    monkeypatch.setattr(Search, "run", mock.Mock(side_effect=KeyboardInterrupt))
+    earlier = write("# earlier", "tuned.toml")
+    assert (as_json("tune", config, "-o", earlier)["output"], earlier.read_text()) == (None, "# earlier")
 
 
 @pytest.mark.parametrize(
@@ -115,8 +123,10 @@ def test_a_budget_too_short_for_the_start_is_an_error_and_writes_nothing(config,
     assert ("raise --budget" in result["error"], (tmp_path / "tuned.toml").exists()) == (True, False)
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the command", "from a terminal"])
-def test_ctrl_c_in_a_real_search_writes_a_config_and_leaves_no_process(config, tmp_path, send):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["Ctrl-C", "kill"]
+)
+def test_a_real_search_that_is_stopped_leaves_no_process(config, tmp_path, send, number):
     command = ["tune", config, "-o", tmp_path / "tuned.toml", "--env", "dev", "--budget", "20"]
     (tmp_path / "scratch").mkdir()
     program = "import signal, epconfig.cli as c; signal.signal(signal.SIGINT, signal.default_int_handler); c.main()"
@@ -129,10 +139,12 @@ def test_ctrl_c_in_a_real_search_writes_a_config_and_leaves_no_process(config, t
         env=os.environ | {"TMPDIR": str(tmp_path / "scratch")},
     )
     next(line for line in process.stderr if "times the speed" in line)
-    send(process.pid, signal.SIGINT)
+    send(process.pid, number)
     out, err = process.communicate()
-    assert (process.returncode, "Interrupted" in out, "Traceback" in err) == (0, True, False)
-    assert first_output(library.create_session(tmp_path / "tuned.toml")) == 65
+    assert "Traceback" not in err
+    if number == signal.SIGINT:
+        assert (process.returncode, "Interrupted" in out) == (0, True)
+        assert first_output(library.create_session(tmp_path / "tuned.toml")) == 65
     assert os.listdir(tmp_path / "scratch") == []
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)

@@ -1,6 +1,8 @@
 """What `bench` and `tune` share."""
 
 import os
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -58,6 +60,16 @@ def workload_options(command: Command) -> Command:
 
 def setup_for(config: SessionConfig, model: str | None) -> Setup:
     return replace(Setup.of(config), model=config.model if model is None else model and os.path.abspath(model))
+
+
+@contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """SIGTERM would end this process alone, and leave its children busy."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import click
 from epconfig.api import load
 from epconfig.checks.files import same_file
 from epconfig.cli.arguments import SECONDS, Positive, format_option
-from epconfig.cli.measuring import progress_bar, setup_for, workload_options
+from epconfig.cli.measuring import ending_cleanly, progress_bar, setup_for, workload_options
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.config.editing import with_values
 from epconfig.config.files import SUFFIXES
@@ -19,6 +19,7 @@ from epconfig.config.overrides import ENV_VARIABLE
 from epconfig.config.stack import read_stack
 from epconfig.errors import EpconfigError
 from epconfig.options.names import counted, either
+from epconfig.tuning.gain import SMALLEST_GAIN
 from epconfig.tuning.results import Workload
 
 if TYPE_CHECKING:
@@ -73,19 +74,21 @@ def tune(
         _check_output(output, file)
         search = Search(setup_for(config, model), Workload(inputs, shapes, dimensions), goal)
         outcome, changes = _run(search)
-        summary = _summary(search, outcome)
+        summary = _summary(search, outcome, changes)
         lines = [summary, *(f"  {_assignment(key, value)}" for key, value in changes.items())]
         comments = [f"Written by epconfig tune, for the {objective} of {counted(concurrency, 'process', 'processes')}."]
         chosen_env = os.environ.get(ENV_VARIABLE) if env is None else env
-        save(Path(output), config, with_values(search.setup, changes), comments + lines, chosen_env)
+        is_written = bool(changes) or outcome != "interrupted" or not os.path.exists(output)
+        if is_written:
+            save(Path(output), config, with_values(search.setup, changes), comments + lines, chosen_env)
     if output_format == "json":
         print_json(
-            {"output": output, "outcome": outcome, "summary": summary, "changes": changes}
+            {"output": output if is_written else None, "outcome": outcome, "summary": summary, "changes": changes}
             | {"gain": search.gain and asdict(search.gain), "candidates": list(map(asdict, search.verdicts))}
             | asdict(goal)
         )
         return
-    for line in (*lines, f"Wrote {output}"):
+    for line in (*lines, f"Wrote {output}" if is_written else f"{output} is left as it was"):
         say(line)
 
 
@@ -106,7 +109,7 @@ def _check_output(output: str, file: str) -> None:
 def _run(search: "Search") -> tuple[str, dict[str, object]]:
     began = time.monotonic()
     try:
-        with progress_bar(search.goal.budget) as bar:
+        with progress_bar(search.goal.budget) as bar, ending_cleanly():
             search.on_step = lambda doing: bar.update(
                 bar.task_ids[0], completed=time.monotonic() - began, description=doing
             )
@@ -122,21 +125,26 @@ def _print_verdict(verdict: "Verdict") -> None:
     say(f"{_assignment(verdict.key, verdict.value)}: {verdict.outcome}, {detail}", err=True)
 
 
-def _summary(search: "Search", outcome: str) -> str:
+def _summary(search: "Search", outcome: str, changes: dict[str, object]) -> str:
     gain = search.gain
     measured = gain and (
         f"{gain.ratio:.2f} times the start's speed ({gain.low:.2f} to {gain.high:.2f}, over {gain.pairs} pairs)"
     )
+    if outcome == "interrupted" and not changes:
+        return "Interrupted: nothing better than the start had been found."
     if outcome == "interrupted":
         return f"Interrupted: kept the best so far, which is not confirmed{f', at {measured}' if gain else ''}."
     if outcome == "faster":
         return f"These settings give {measured}:"
     if gain:
-        return f"Nothing was changed: the best settings gave {measured}, which is within the noise."
+        verdict = "slower" if gain.high < 1 / SMALLEST_GAIN else "within the noise"
+        return f"Nothing was changed: the best settings gave {measured}, which is {verdict}."
+    if search.setback:
+        return f"Nothing was changed: the best settings failed when they were measured again, as {search.setback}."
     if search.best:
         return "Nothing was changed: the best settings could not be measured again. Raise --budget."
     if untried := sum(verdict.outcome == "not tried" for verdict in search.verdicts):
-        return f"Nothing was changed: the budget ran out with {counted(untried, 'candidate')} left. Raise --budget."
+        return f"Nothing was changed: the budget had no room for {counted(untried, 'candidate')}. Raise --budget."
     return "Nothing was changed: no candidate beat the start by more than the noise."
 
 

@@ -17,11 +17,12 @@ from epconfig.options.declaration import (
     RelativeOnlyBefore,
     RelativeTo,
     Since,
+    Tunable,
     UnlessOff,
 )
 from epconfig.options.entries import entry_option
 from epconfig.options.kinds import shown
-from epconfig.options.names import either, fold, suggest
+from epconfig.options.names import all_of, either, fold, suggest
 from epconfig.options.table import option_name
 
 
@@ -72,6 +73,9 @@ def notes_on(option: Option) -> Iterator[str]:
                 yield f"The value {shown(value)} {predicate}."
             case ProcessWide():
                 yield "Only the value of the process's first session counts."
+            case Tunable():
+                when = " With --reduced-precision, " * mark.lowers_precision
+                yield f"{when}`epconfig tune` tries {all_of(map(shown, mark.values))}.".lstrip()
             case RelativeTo():
                 when = f"While {mark.when} is on, a" if mark.when else "A"
                 yield f"{when} relative path starts at the folder of {either(mark.first_of)}."

@@ -49,7 +49,9 @@ def feeds_for(session: Any, wishes: Wishes, guess: Guess) -> dict[str, Any]:
     inputs = [signature.inputs[declared.name] for declared in session.get_inputs()]
     sizes = _named_sizes(inputs, wishes.usual_shapes) | _chosen_sizes(signature, wishes, feeds)
     usual = {**wishes.usual_shapes, **wishes.shapes}
-    missing = [port for port in inputs if port.name not in feeds and (not port.is_optional or port.name in usual)]
+    missing = [
+        signature.inputs[name] for name in dict.fromkeys([*signature.required, *wishes.shapes]) if name not in feeds
+    ]
     random = np.random.default_rng(0)
     for port in missing:
         shape = wishes.shapes.get(port.name) or _shape(port, usual.get(port.name), sizes, guess)

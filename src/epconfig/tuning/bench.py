@@ -1,9 +1,10 @@
 """Several setups side by side."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+from epconfig.config.provenance import log
 from epconfig.config.setup import Setup
 from epconfig.runtime.report import CacheReport
 from epconfig.tuning import trials
@@ -59,7 +60,10 @@ def compare(
     on_step: Callable[[int, int], None],
 ) -> list[Figures]:
     """The setups take turns, in an order that flips each round, so that a drifting machine favours none."""
-    preparations = [trials.prepare(setup, workload, timeout) for setup in setups]
+    usual = {name: profile.opt for setup in reversed(setups) for name, profile in setup.shapes.items()}
+    preparations = [trials.prepare(setup, replace(workload, usual_shapes=usual), timeout) for setup in setups]
+    if len({repr([array.shape for array in each.feeds.values()]) for each in preparations}) > 1:
+        log.warning("the configs take input of different shapes, so their figures do not compare")
     measured: list[list[Trial]] = [[] for _ in setups]
     turns = [index for number in range(rounds) for index in range(len(setups))[:: -1 if number % 2 else 1]]
     for done, index in enumerate(turns):

@@ -44,9 +44,8 @@ def prepare(folder: str, setup: Setup, workload: Workload) -> Iterator[Preparati
     os.chdir(folder)
     log.addHandler(warnings := BufferingHandler(sys.maxsize))
     given = {name: read_npy(path) for name, path in workload.files.items()}
-    wishes = Wishes(
-        given, workload.shapes, workload.dimensions, {name: each.opt for name, each in setup.shapes.items()}
-    )
+    usual = {name: each.opt for name, each in setup.shapes.items()} | workload.usual_shapes
+    wishes = Wishes(given, workload.shapes, workload.dimensions, usual)
     session, creation = _create(setup)
     report, said = session.report, [record.getMessage() for record in warnings.buffer]
     feeds, outputs = _suitable_feeds(session, setup, wishes)

@@ -16,6 +16,8 @@ class Workload:
     files: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)
     dimensions: dict[str, int] = field(default_factory=dict)
+    usual_shapes: dict[str, list[int]] = field(default_factory=dict)
+    """From the configs that are measured beside this one."""
 
 
 @dataclass(frozen=True)

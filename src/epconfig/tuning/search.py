@@ -62,6 +62,10 @@ class _Rejected(EpconfigError):
     pass
 
 
+class _OutOfTime(Exception):
+    pass
+
+
 @dataclass
 class Search:
     """Its fields are up to date at every moment, so an interrupted search loses nothing."""
@@ -76,6 +80,8 @@ class Search:
     verdicts: list[Verdict] = field(default_factory=list)
     gain: Gain | None = None
     """Of `best` over the start, from the closing measurement."""
+    setback: str | None = None
+    """What went wrong in that measurement."""
 
     def run(self, only: Sequence[Candidate] | None = None) -> None:
         self._deadline = time.monotonic() + self.goal.budget
@@ -86,7 +92,8 @@ class Search:
                 loaded, lossy = prepared.report.providers, self.goal.may_lower_precision
                 only = candidates(self.setup, loaded, self.goal.concurrency, may_lower_precision=lossy)
             for candidate in only:
-                if is_worth_trying(candidate, with_values(self.setup, self.best), prepared.release):
+                setups = (self.setup, with_values(self.setup, self.best))
+                if all(is_worth_trying(candidate, setup, prepared.release) for setup in setups):
                     self.verdicts.append(self._judge(candidate))
                     self.on_verdict(self.verdicts[-1])
             if self.best:
@@ -123,10 +130,13 @@ class Search:
 
     def _judge(self, candidate: Candidate) -> Verdict:
         changes, key, value = self.best | {candidate.key: candidate.value}, candidate.key, candidate.value
+        untried = Verdict(
+            key, value, "not tried", reason=f"too little time is left, at {self._trial_seconds:.1f} s a trial"
+        )
         # With no leader there is nothing to confirm yet, so the search may use more of the time.
         reserve = self._time_to_confirm if self.best else 2 * FEWEST_PAIRS * self._trial_seconds
         if self._time_left - reserve < self._trial_seconds:
-            return Verdict(key, value, "not tried", reason="the budget ran out")
+            return untried
         self.on_step(f"{key} = {value}")
         try:
             speed = self._speed_of(changes, reserve)
@@ -134,6 +144,8 @@ class Search:
             while self._is_undecided(ratios):
                 self._best_speed, speed = self._speed_of(self.best, reserve), self._speed_of(changes, reserve)
                 ratios.append(speed / self._best_speed)
+        except _OutOfTime:
+            return untried
         except EpconfigError as failure:
             return Verdict(key, value, "rejected", reason=" ".join(str(failure).split()))
         # A first change is tested alone at the end. A later one must not get by on that one's gain.
@@ -158,16 +170,23 @@ class Search:
             order = -1 if len(ratios) % 2 else 1
             try:
                 start, winner = [self._speed_of(changes) for changes in ({}, self.best)[::order]][::order]
-            except EpconfigError:
-                if self._time_left > 0:  # Settings that fail now and then must not be kept.
-                    self.gain = None
+            except _OutOfTime:
+                return
+            except EpconfigError as failure:  # Settings that fail now and then must not be kept.
+                self.gain, self.setback = None, " ".join(str(failure).split())
                 return
             ratios.append(winner / start)
             self.gain = Gain.of(ratios) if len(ratios) >= FEWEST_PAIRS else None
 
     def _speed_of(self, changes: Changes, reserve: float = 0) -> float:
         setup, timeout = with_values(self._start, changes), min(self._longest_wait, self._time_left - reserve / 2)
-        trial = trials.measure(setup, self._prepared.feeds, self._pace, timeout, gives_outputs=True)
+        deadline = time.monotonic() + timeout
+        try:
+            trial = trials.measure(setup, self._prepared.feeds, self._pace, timeout, gives_outputs=True)
+        except LostTrialError:
+            if timeout < self._longest_wait and time.monotonic() >= deadline:
+                raise _OutOfTime from None
+            raise
         for sample in trial.samples:
             if _providers_in_use(sample.report) != _providers_in_use(self._prepared.report):
                 raise _Rejected(f"it runs on {all_of(_providers_in_use(sample.report))}")

@@ -81,8 +81,10 @@ def folders_for(setup: Setup, inspection: Inspection, store: Store) -> Iterator[
 
 
 def _is_filled(entry: Entry) -> bool:
-    with suppress(DamagedError):
-        return entry.verified() is not None and any(".engine" in file.suffixes for file in our_files(entry.folder))
+    with suppress(DamagedError, FileNotFoundError):
+        # One that was built during a run has no digest, but a writer that is stopped mostly leaves it empty.
+        sizes = [file.stat().st_size for file in our_files(entry.folder) if ".engine" in file.suffixes]
+        return entry.verified() is not None and min(sizes, default=0) > 0
     return False
 
 
