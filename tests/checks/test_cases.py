@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import tomli_w
 import yaml
+from pydantic import ValidationError
 
 import epconfig
+from epconfig import ConfigError, SessionConfig
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text().splitlines()]
 
@@ -25,3 +27,18 @@ def test_a_case_gets_its_verdict(case, suffix, dump, write, download):
     else:
         assert severities & ({"error"} if case["expect"] == "error" else {"error", "warning"})
     assert all(found.file and found.line and found.hint for found in findings)
+
+
+def outcome(make, config):
+    try:
+        return make(config)
+    except ConfigError as refused:
+        return refused.findings
+    except ValidationError as invalid:
+        return invalid.errors()[0]["ctx"]["error"].findings
+
+
+def test_pydantic_reads_a_config_as_epconfig_does():
+    """An application's own models go through pydantic's validator, which epconfig's own calls pass by."""
+    for config in [*(case["config"] for case in CASES), {}, {"providers": "cpu", "shapes": {"x": {"min": 1}}}]:
+        assert outcome(SessionConfig.model_validate, config) == outcome(lambda each: SessionConfig(**each), config)

@@ -47,6 +47,10 @@ class Table(BaseModel, metaclass=_TableType):
 
     @model_validator(mode="wrap")
     @classmethod
+    def _validate(cls, written: Any, validate_fields: Callable[[Any], Any]) -> Any:
+        return cls._read(written, validate_fields)
+
+    @classmethod
     def _read(cls, written: Any, validate_fields: Callable[[Any], Any]) -> Any:
         if isinstance(written, cls):
             return written._copy()
@@ -68,6 +72,8 @@ class Table(BaseModel, metaclass=_TableType):
             table = validate_fields(values)
         except ValidationError as invalid:
             raise ConfigError(findings + _findings_in(invalid)) from None
+        except ConfigError as refused:
+            raise ConfigError(findings + refused.findings) from None
         if findings:
             raise ConfigError(findings)
         table._remember(values)
@@ -222,7 +228,11 @@ def _spellings(table: type[Table]) -> dict[str, str]:
 
 @cache
 def _defaults(table: type[Table]) -> dict[str, Any]:
-    return {name: field.get_default(call_default_factory=True) for name, field in table.model_fields.items()}
+    return {name: _default(field) for name, field in table.model_fields.items()}
+
+
+def _default(field: Any) -> Any:
+    return field.default_factory() if field.default_factory else field.default
 
 
 def option_name(table: type[Table], key: str) -> str | None:
@@ -247,10 +257,28 @@ def flattened(table: Table | Mapping[str, Any], prefix: str = "") -> Iterator[tu
 
 def build(table: type[AnyTable], values: object) -> AnyTable:
     """A new table from a mapping, or an independent copy of another table."""
+    # Kinds do all the checking of our own tables, and having pydantic compile them takes longer than a cached start.
+    if table.__module__.startswith("epconfig."):
+        built: AnyTable = table._read(values, partial(_parsed, table))
+        return built
     try:
         return table.model_validate(values)
     except ValidationError as invalid:
         raise ConfigError(_findings_in(invalid)) from None
+
+
+def _parsed(table: type[AnyTable], values: Mapping[str, Any]) -> AnyTable:
+    fields, findings = {}, []
+    for name, field in table.model_fields.items():
+        try:
+            if name not in values and field.is_required():
+                raise refusal("is missing", code=Code.MISSING_KEY)
+            fields[name] = options_of(table)[name].kind.parse(values[name]) if name in values else _default(field)
+        except ConfigError as refused:
+            findings += under(name, refused.findings)
+    if findings:
+        raise ConfigError(findings)
+    return table.model_construct(set(values), **fields)
 
 
 def assign(table: Table, changes: Mapping[str, Any]) -> None:

@@ -9,7 +9,6 @@ epconfig-1/digests/         see digests.py
 import json
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -174,7 +173,7 @@ class Entry:
 
 
 def token() -> str:
-    return secrets.token_hex(8)
+    return os.urandom(8).hex()
 
 
 def our_files(folder: Path) -> list[Path]:
