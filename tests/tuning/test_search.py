@@ -117,7 +117,7 @@ class Machine:
 
     def prepare(self, setup, workload, timeout):
         report = SessionReport(self.providers(setup.session), [], {}, None)
-        return Preparation({}, {"y": 1.0}, report, NEWEST, 0, [])
+        return Preparation({}, {"y": 1.0}, report, NEWEST, 0, 0, [])
 
     def measure(self, setup, feeds, pace, timeout, gives_outputs):
         self.now += 1

@@ -48,12 +48,14 @@ def prepare(folder: str, setup: Setup, workload: Workload) -> Iterator[Preparati
     wishes = Wishes(given, workload.shapes, workload.dimensions, usual)
     session, creation = _create(setup)
     report, said = session.report, [record.getMessage() for record in warnings.buffer]
+    start = time.perf_counter()
     feeds, outputs = _suitable_feeds(session, setup, wishes)
     if outputs is None:
         del session
         session, _ = _create(setup)
+        start = time.perf_counter()
         outputs = outputs_for(session, _runner(session, setup, feeds), is_generated=False)
-    yield Preparation(feeds, outputs, report, RELEASE, creation, said)
+    yield Preparation(feeds, outputs, report, RELEASE, creation, time.perf_counter() - start, said)
 
 
 def _suitable_feeds(session: Session, setup: Setup, wishes: Wishes) -> tuple[Feeds, dict[str, Any] | None]:

@@ -36,6 +36,7 @@ class Preparation:
     report: SessionReport
     release: Release
     creation: float
+    first_run: float
     warnings: list[str]
 
 

@@ -105,14 +105,17 @@ class Search:
 
     @property
     def _time_to_confirm(self) -> float:
-        return min(2 * _PAIRS_TO_SAVE_TIME_FOR * self._trial_seconds, self.goal.budget * 0.6)
+        """It comes before any further candidate: a gain that is not confirmed is lost."""
+        return 2 * _PAIRS_TO_SAVE_TIME_FOR * self._trial_seconds
 
     def _begin(self) -> Preparation:
         self.on_step("the starting config")
         seconds = min(max(self.goal.budget * _SHARE_OF_A_TRIAL, _SHORTEST_TRIAL), _LONGEST_TRIAL)
-        self._pace = Pace(self.goal.concurrency, seconds, warmup_runs=1, least_runs=2)
         try:
             self._prepared = trials.prepare(self._start, self.workload, self._time_left)
+            # Each further run of a slow model costs a candidate or a pair of turns, which tell more.
+            further = int(self._prepared.first_run < seconds / 2)
+            self._pace = Pace(self.goal.concurrency, seconds, warmup_runs=further, least_runs=1 + further)
             left = self._time_left
             first = trials.measure(self._start, self._prepared.feeds, self._pace, left, gives_outputs=True)
         except LostTrialError as failure:
