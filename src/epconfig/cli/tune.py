@@ -19,7 +19,7 @@ from epconfig.config.overrides import ENV_VARIABLE
 from epconfig.config.stack import read_stack
 from epconfig.errors import EpconfigError
 from epconfig.options.names import counted, either
-from epconfig.tuning.gain import SMALLEST_GAIN
+from epconfig.tuning.gain import MOST_PAIRS, SMALLEST_GAIN
 from epconfig.tuning.results import Workload
 
 if TYPE_CHECKING:
@@ -138,7 +138,8 @@ def _summary(search: "Search", outcome: str, changes: dict[str, object]) -> str:
         return f"These settings give {measured}:"
     if gain:
         verdict = "slower" if gain.high < 1 / SMALLEST_GAIN else "within the noise"
-        return f"Nothing was changed: the best settings gave {measured}, which is {verdict}."
+        advice = " A larger --budget gives more pairs." * (gain.ratio >= SMALLEST_GAIN and gain.pairs < MOST_PAIRS)
+        return f"Nothing was changed: the best settings gave {measured}, which is {verdict}.{advice}"
     if search.setback:
         return f"Nothing was changed: the best settings failed when they were measured again, as {search.setback}."
     if search.best:
