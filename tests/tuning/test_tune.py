@@ -1,6 +1,7 @@
 """The command, and the file that it writes."""
 
 import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -116,6 +117,23 @@ def test_an_output_that_will_not_do_is_refused_before_the_search(config, monkeyp
     finding(monkeypatch, None, AssertionError)
     result = epconfig("tune", config, "-o", tmp_path / output)
     assert (result.exit_code, words in result.stderr) == (status, True)
+
+
+def test_on_a_terminal_a_message_stays_text_and_clear_of_the_progress_bar():
+    program = """if True:
+        from epconfig.cli.measuring import progress_bar
+        from epconfig.cli.output import say
+        with progress_bar(1) as bar:
+            bar.update(bar.task_ids[0], description="[red]doing", refresh=True)
+            say("[bold]said", err=True)
+    """
+    ours, theirs = pty.openpty()
+    subprocess.run([sys.executable, "-c", program], stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True)
+    shown = os.read(ours, 2**16).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert "[red]doing" in shown
+    assert "\r\x1b[2K[bold]said" in shown
 
 
 def test_a_budget_too_short_for_the_start_is_an_error_and_writes_nothing(config, tmp_path):

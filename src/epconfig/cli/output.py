@@ -26,7 +26,8 @@ def printable(text: str) -> str:
 def say(text: str = "", *, colour: str | None = None, err: bool = False) -> None:
     """Print one line."""
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), fg=colour, err=err)
+    stream = sys.stderr if err else None  # By itself, click would write past a progress bar's wrapper, into the bar.
+    click.secho(printable(text).encode(encoding, "backslashreplace").decode(encoding), stream, fg=colour)
 
 
 def print_json(result: object) -> None:

@@ -7,9 +7,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import EpconfigError
 from epconfig.model.data import ModelData, is_ort_format
 from epconfig.model.inspection import Inspection
-from epconfig.options.entries import (
-    WRITING_SWITCHES,
-)
+from epconfig.options.entries import WRITING_SWITCHES
 from epconfig.options.kinds import Role
 from epconfig.options.session import native_entries
 from epconfig.runtime.cache import machine
