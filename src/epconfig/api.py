@@ -8,7 +8,7 @@ from epconfig.checks.files import overwrites
 from epconfig.checks.survey import Survey, survey
 from epconfig.checks.validation import check_layers
 from epconfig.config.limits import DEFAULT_TIMEOUT
-from epconfig.config.overrides import ENV_VARIABLE, from_overrides, from_variables
+from epconfig.config.overrides import chosen_env, from_overrides, from_variables
 from epconfig.config.schema import SessionConfig
 from epconfig.config.setup import Setup
 from epconfig.config.stack import override_layers, read_stack
@@ -29,7 +29,7 @@ def load(path: PathLike, *, env: str | None = None, overrides: Mapping[str, obje
     `overrides` is the top layer, by dotted key: `{"cuda.device_id": 1}`.
     """
     stack = read_stack(os.fspath(path))
-    layers = stack.layers((os.environ.get(ENV_VARIABLE) if env is None else env) or None)
+    layers = stack.layers(chosen_env(env))
     above = override_layers([*from_variables(os.environ), *from_overrides(overrides or {})])
     resolved = check_layers(stack, layers + above)
     setup = resolved.setup

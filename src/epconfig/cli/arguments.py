@@ -27,7 +27,7 @@ class Positive(click.FloatRange):
 SECONDS = Positive("seconds", 86400)
 
 
-def pairs(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+def _pairs(parameter: click.Parameter, values: Sequence[str]) -> dict[str, str]:
     parsed: dict[str, str] = {}
     for written in values:
         name, equals, value = written.partition("=")
@@ -51,12 +51,16 @@ def parsed_as(kind: Kind) -> Callable[[click.Context, click.Parameter, str | Non
     return parse
 
 
-def pairs_of(kind: Kind) -> Callable[[click.Context, click.Parameter, Sequence[str]], dict[str, Any]]:
-    def parse(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
-        written = pairs(context, parameter, values)
-        return {name: parsed_as(kind)(context, parameter, value) for name, value in written.items()}
+def pairs_option(
+    flag: str, name: str, metavar: str, help: str, kind: Kind | None = None
+) -> Callable[[Command], Command]:
+    """A repeatable NAME=VALUE. With no kind, the values stay text."""
 
-    return parse
+    def parse(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
+        written = _pairs(parameter, values)
+        return {key: parsed_as(kind)(context, parameter, text) if kind else text for key, text in written.items()}
+
+    return click.option(flag, name, metavar=metavar, multiple=True, callback=parse, help=help)
 
 
 def format_option(*formats: str) -> Callable[[Command], Command]:
@@ -76,20 +80,8 @@ def timeout_option(job: str) -> Callable[[Command], Command]:
 
 
 model_option = click.option("--model", metavar="FILE", help="Run this model, not the config's own.")
-input_option = click.option(
-    "--input",
-    "inputs",
-    metavar="NAME=FILE.npy",
-    multiple=True,
-    callback=pairs,
-    help="One of the model's inputs. Repeatable; those not given are generated.",
+input_option = pairs_option(
+    "--input", "inputs", "NAME=FILE.npy", "One of the model's inputs. Repeatable; those not given are generated."
 )
 env_option = click.option("--env", metavar="NAME", help="Lay [env.NAME] over the file. Default: $EPCONFIG_ENV.")
-set_option = click.option(
-    "--set",
-    "overrides",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=pairs,
-    help="Override one value, as in cuda.device_id=1. Repeatable.",
-)
+set_option = pairs_option("--set", "overrides", "KEY=VALUE", "Override one value, as in cuda.device_id=1. Repeatable.")

@@ -4,19 +4,16 @@ from dataclasses import asdict
 
 import click
 
-from epconfig.cli.arguments import format_option, timeout_option
+from epconfig.cli.arguments import format_option, parsed_as, timeout_option
 from epconfig.cli.output import print_findings, print_json, say
 from epconfig.config.schema import PROVIDERS, ProviderName
-from epconfig.errors import ConfigError
 from epconfig.options.kinds import Items
 from epconfig.runtime.doctor import diagnose
 
 
 def _full_names(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
-    try:
-        return {PROVIDERS[name].provider for name in Items(ProviderName()).parse(",".join(values))}
-    except ConfigError as refused:
-        raise click.BadParameter(f"it {refused.findings[0].message}: {refused.findings[0].hint}") from None
+    names = parsed_as(Items(ProviderName()))(context, parameter, ",".join(values))
+    return {PROVIDERS[name].provider for name in names}
 
 
 @click.command()

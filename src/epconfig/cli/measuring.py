@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from epconfig.cli.arguments import Command, env_option, input_option, model_option, pairs_of, set_option
+from epconfig.cli.arguments import Command, env_option, input_option, model_option, pairs_option, set_option
 from epconfig.config.schema import SessionConfig
 from epconfig.config.setup import Setup
 from epconfig.options.kinds import Whole
@@ -24,22 +24,14 @@ _MOST_PROCESSES = 256
 _OPTIONS = (
     model_option,
     input_option,
-    click.option(
+    pairs_option(
         "--dim",
         "dimensions",
-        metavar="NAME=SIZE",
-        multiple=True,
-        callback=pairs_of(Whole()),
-        help="The size of a named dynamic dimension in generated input. Repeatable.",
+        "NAME=SIZE",
+        "The size of a named dynamic dimension in generated input. Repeatable.",
+        Whole(),
     ),
-    click.option(
-        "--shape",
-        "shapes",
-        metavar="INPUT=1x128",
-        multiple=True,
-        callback=pairs_of(DIMS),
-        help="The whole shape of a generated input. Repeatable.",
-    ),
+    pairs_option("--shape", "shapes", "INPUT=1x128", "The whole shape of a generated input. Repeatable.", DIMS),
     click.option(
         "--concurrency",
         metavar="N",

@@ -15,7 +15,7 @@ from epconfig.cli.measuring import ending_cleanly, progress_bar, setup_for, work
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.config.editing import with_values
 from epconfig.config.files import SUFFIXES
-from epconfig.config.overrides import ENV_VARIABLE
+from epconfig.config.overrides import chosen_env
 from epconfig.config.stack import read_stack
 from epconfig.errors import EpconfigError
 from epconfig.options.names import counted, either
@@ -77,10 +77,9 @@ def tune(
         summary = _summary(search, outcome, changes)
         lines = [summary, *(f"  {_assignment(key, value)}" for key, value in changes.items())]
         comments = [f"Written by epconfig tune, for the {objective} of {counted(concurrency, 'process', 'processes')}."]
-        chosen_env = os.environ.get(ENV_VARIABLE) if env is None else env
         is_written = bool(changes) or outcome != "interrupted" or not os.path.exists(output)
         if is_written:
-            save(Path(output), config, with_values(search.setup, changes), comments + lines, chosen_env)
+            save(Path(output), config, with_values(search.setup, changes), comments + lines, chosen_env(env))
     if output_format == "json":
         print_json(
             {"output": output if is_written else None, "outcome": outcome, "summary": summary, "changes": changes}

@@ -14,6 +14,10 @@ PREFIX = "EPCONFIG_"
 ENV_VARIABLE = f"{PREFIX}ENV"
 
 
+def chosen_env(env: str | None) -> str | None:
+    return (os.environ.get(ENV_VARIABLE) if env is None else env) or None
+
+
 def from_variables(variables: Mapping[str, str]) -> list[Source]:
     return [
         _source(name, name.removeprefix(PREFIX).split("__"), variables[name])

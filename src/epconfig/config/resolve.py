@@ -87,7 +87,7 @@ def _anchor_paths(config: SessionConfig, settings: Iterable[Setting], origins: M
     """Start each relative path at the layer that names it. A folder's own name can make a path invalid."""
     findings = []
     for setting in settings:
-        if not setting.paths or not setting.checked or setting.relative_to:
+        if not setting.starts_at_its_layer:
             continue
         kind = setting.option.kind
         paths = [_anchored(path, origins[setting.key].source.folder) for path in setting.paths]

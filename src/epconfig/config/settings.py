@@ -47,6 +47,11 @@ class Setting:
             return []
         return kind.split(self.value) if isinstance(kind, Items) else [str(self.value)]
 
+    @property
+    def starts_at_its_layer(self) -> bool:
+        """Whether it holds paths that epconfig resolves, as against those that onnxruntime gets as written."""
+        return bool(self.paths) and self.checked and not self.relative_to
+
     def is_on(self, neighbour: str) -> bool:
         return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False")
 

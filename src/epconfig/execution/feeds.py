@@ -48,13 +48,12 @@ def feeds_for(session: Any, wishes: Wishes, guess: Guess) -> dict[str, Any]:
     feeds = {name: _fitted(signature.input(name), array) for name, array in wishes.given.items()}
     inputs = [signature.inputs[declared.name] for declared in session.get_inputs()]
     sizes = _named_sizes(inputs, wishes.usual_shapes) | _chosen_sizes(signature, wishes, feeds)
-    usual = {**wishes.usual_shapes, **wishes.shapes}
     missing = [
         signature.inputs[name] for name in dict.fromkeys([*signature.required, *wishes.shapes]) if name not in feeds
     ]
     random = np.random.default_rng(0)
     for port in missing:
-        shape = wishes.shapes.get(port.name) or _shape(port, usual.get(port.name), sizes, guess)
+        shape = wishes.shapes.get(port.name) or _shape(port, wishes.usual_shapes.get(port.name), sizes, guess)
         feeds[port.name] = _generated(port, shape, guess, random)
     if guess.is_lifelike:
         _fill_lengths([port.name for port in missing], feeds)

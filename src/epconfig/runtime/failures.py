@@ -39,6 +39,11 @@ def cause_of(failure: Exception) -> str:
     return " ".join(re.sub(f"{_STATUS}|{_CPP_PLACE}|{_CUDA_DETAILS}", "", str(failure)).split())
 
 
+def native_failure(failure: Exception) -> Exception:
+    """The exception that one of ours was made from, if any."""
+    return failure.__cause__ if isinstance(failure.__cause__, Exception) else failure
+
+
 def refused(key: str, failure: Exception) -> Finding:
     subject = "was" if key else "a setting was"
     return error(Code.REFUSED_BY_RUNTIME, key, f"{subject} refused by onnxruntime {VERSION}: {cause_of(failure)}")

@@ -27,7 +27,6 @@ from epconfig.execution.executor import Executor
 from epconfig.execution.feeds import GUESSES, Wishes, feeds_for
 from epconfig.execution.trial import outputs_for
 from epconfig.model.data import as_model
-from epconfig.options.session import SessionSettings
 from epconfig.runtime.creation import create
 from epconfig.runtime.installed import RELEASE, onnxruntime
 from epconfig.runtime.session import Session
@@ -128,9 +127,7 @@ def profile(folder: str, setup: Setup, feeds: Feeds, pace: Pace) -> Iterator[Ope
 
 
 def _create(setup: Setup) -> tuple[Session, float]:
-    # A process pays for these two once, and they are no part of a creation.
-    import_module("epconfig.runtime.cache.use")
-    SessionSettings()
+    import_module("epconfig.runtime.cache.use")  # A process pays for it once, and it is no part of a creation.
     onnxruntime.set_seed(0)  # So that a model with random operators gives two processes the same first output.
     model = as_model(setup.model or "")
     start = time.perf_counter()

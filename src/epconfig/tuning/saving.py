@@ -22,7 +22,7 @@ def save(path: Path, config: SessionConfig, tuned: Setup, comments: list[str], e
     """Whole or not at all. `env` gets an empty table, so that whatever chooses that environment still can."""
     values = _values(config, tuned)
     for setting in settings_in(build(SessionConfig, values)):
-        if setting.paths and setting.checked and not setting.relative_to:
+        if setting.starts_at_its_layer:
             paths = [_from_folder(each, os.path.realpath(path.parent)) for each in setting.paths]
             *tables, name = setting.path
             table: Any = reduce(dict.__getitem__, tables, values)

@@ -24,7 +24,7 @@ from epconfig.options.entries import (
 from epconfig.options.session import native_entries
 from epconfig.runtime.cache.start import Setback, Start
 from epconfig.runtime.cache.store import GRAPH, our_files, token
-from epconfig.runtime.failures import cause_of
+from epconfig.runtime.failures import cause_of, native_failure
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE
 from epconfig.runtime.session import Session
@@ -93,8 +93,7 @@ def _judged(trouble: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except EpconfigError as failure:
-        cause = cause_of(failure.__cause__ if isinstance(failure.__cause__, Exception) else failure)
-        cause = cause.replace(f"Load model from {folder / GRAPH} failed:", "")
+        cause = cause_of(native_failure(failure)).replace(f"Load model from {folder / GRAPH} failed:", "")
         if _OF_THE_MACHINE.search(cause) or isinstance(failure.__cause__, OSError | MemoryError):
             raise Setback(f"the entry could not be written, as the disk or the memory may be full ({cause})") from None
         raise _Unfit(f"{trouble} ({cause})") from None

@@ -26,7 +26,7 @@ from epconfig.runtime.child import LOG
 from epconfig.runtime.creation import attempt
 from epconfig.runtime.dryrun.placement import cpu_nodes, runs_on_cpu
 from epconfig.runtime.dryrun.stages import Stage
-from epconfig.runtime.failures import cause_of, refused
+from epconfig.runtime.failures import cause_of, native_failure, refused
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
 from epconfig.runtime.native import session_arguments
@@ -105,7 +105,7 @@ def _refused_alone(setup: Setup, tiny: Inspection) -> list[Finding]:
     findings = []
     for key in sorted(keys):
         if failure := _failure_of(without(setup, keys - {key}), tiny):
-            findings += _with_keys(failure) or [refused(key, _native(failure))]
+            findings += _with_keys(failure) or [refused(key, native_failure(failure))]
     return findings
 
 
@@ -113,10 +113,10 @@ def _blame(failure: Failure, setup: Setup, inspection: Inspection) -> list[Findi
     """Empty unless onnxruntime names a setting, or fails in the same way on the CPU alone, which is real."""
     if findings := _with_keys(failure):
         return findings
-    cause = cause_of(_native(failure))
+    cause = cause_of(native_failure(failure))
     on_cpu = without(replace(setup, providers=(CPUProviderOptions(),)), _NEED_EVERY_NODE)
     again = failure if setup.names == ["cpu"] else _failure_of(on_cpu, inspection)
-    causes = {cause, cause_of(_native(again)) if again else ""}
+    causes = {cause, cause_of(native_failure(again)) if again else ""}
     is_the_same = len(causes) == 1 or all(map(_NO_KERNEL.search, causes))
     if not is_the_same or re.search("bad_alloc|Failed to allocate", cause):
         return []
@@ -126,15 +126,11 @@ def _blame(failure: Failure, setup: Setup, inspection: Inspection) -> list[Findi
 
 
 def _doubt(failure: Failure) -> str:
-    return f"onnxruntime {VERSION} failed in a way that may be this machine's own: {cause_of(_native(failure))}"
+    return f"onnxruntime {VERSION} failed in a way that may be this machine's own: {cause_of(native_failure(failure))}"
 
 
 def _with_keys(failure: Failure) -> list[Finding]:
     return [found for found in failure.findings if found.key] if isinstance(failure, ConfigError) else []
-
-
-def _native(failure: Exception) -> Exception:
-    return failure.__cause__ if isinstance(failure.__cause__, Exception) else failure
 
 
 def _try_placement(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
