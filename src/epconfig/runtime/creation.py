@@ -27,11 +27,12 @@ from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION
 from epconfig.runtime.native import session_arguments
 from epconfig.runtime.outputs import guarded_outputs, make_folders
-from epconfig.runtime.processors import allowed_processors, with_threads_counted
+from epconfig.runtime.processors import allowed_processors
 from epconfig.runtime.readback import confirm
 from epconfig.runtime.report import SessionReport
 from epconfig.runtime.session import Session
 from epconfig.runtime.source import TAKES_DATA_FOLDER_FROM, model_source, needs_a_file
+from epconfig.runtime.worker import for_this_process
 
 
 class _Skipped(Exception):
@@ -39,7 +40,7 @@ class _Skipped(Exception):
 
 
 def create(setup: Setup, model: ModelData) -> Session:
-    setup = with_threads_counted(setup)
+    setup = for_this_process(setup)
     inspection = inspect(setup, model)
     inspection.check_data_folder()
     setup.provenance.enforce([*_check_here(setup), *overwrites(setup, model.path, inspection)])
@@ -91,7 +92,7 @@ def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, A
 
 
 def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any]:
-    setup = with_threads_counted(setup)
+    setup = for_this_process(setup)
     inspection = inspect(setup, model) if model else None
     if inspection:
         inspection.check_data_folder()
@@ -116,7 +117,7 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
 
 
 def verify(setup: Setup, session: Any) -> SessionReport:
-    setup = with_threads_counted(setup)
+    setup = for_this_process(setup)
     setup.provenance.enforce(_check_here(setup))
     selection = Selection(setup)
     for provider in setup.providers:
