@@ -9,9 +9,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -52,12 +53,13 @@ def run_in_children(
         **{name: os.pathsep.join(map(os.path.abspath, folders)) for name, folders in paths.items()},
         "ORT_DISABLE_TELEMETRY": "1",
     }
-    with ExitStack() as stack:
+    with _signals_held() as act_on_signals, ExitStack() as stack:
         shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epconfig-")))
         (shared / _JOB).write_bytes(pickle.dumps((job, arguments)))
         running = dict(_spawn(shared / str(number), variables, stack) for number in range(count))
         outcomes, deadline = [], time.monotonic() + timeout
         while running:
+            act_on_signals()
             for scratch, status in [(scratch, process.poll()) for scratch, process in running.items()]:
                 if status is not None:
                     del running[scratch]
@@ -68,6 +70,30 @@ def run_in_children(
                 return [_outcome(next(iter(running)), f"did not finish in {round(timeout, 2):g} s")]
             time.sleep(_POLL_SECONDS if running else 0)
         return outcomes
+
+
+@contextmanager
+def _signals_held() -> Iterator[Callable[[], None]]:
+    """Ctrl-C while a folder or a process is being made or removed would leave it behind.
+
+    So a signal's handler runs only when the function that this yields is called, and at the end.
+    """
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
+    held: list[int] = []
+
+    def act() -> None:
+        while held:
+            handlers[held[0]](held.pop(0), None)
+
+    for number in handlers:
+        signal.signal(number, lambda number, frame: held.append(number))
+    try:
+        yield act
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        act()
 
 
 def _spawn(scratch: Path, variables: Mapping[str, str], stack: ExitStack) -> tuple[Path, "subprocess.Popen[bytes]"]:
