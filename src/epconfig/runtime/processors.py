@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from epconfig.config.editing import with_values
 from epconfig.config.setup import Setup
 from epconfig.options.threads import MOST_THREADS, automatic
+from epconfig.runtime.ray_share import ray_share
 
 
 def allowed_processors() -> Collection[int]:
@@ -18,6 +19,8 @@ def allowed_processors() -> Collection[int]:
 def threads_each(sharers: int | None = None, process: Path = Path("/proc/self")) -> int:
     """Rounded down: a thread beyond the quota gets the whole group throttled."""
     cpus = min([len(allowed_processors()), *_quotas(process)])
+    if share := ray_share():
+        cpus = min(cpus, share.cpus)
     return max(1, min(int(cpus / (sharers or 1)), MOST_THREADS))
 
 
