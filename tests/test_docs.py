@@ -13,6 +13,7 @@ from tests.support.models import CPU, DEMO, ROOT, WEBGPU
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNING = ROOT / "docs/running.md"
+RECIPES = [ROOT / "docs/recipes.md", ROOT / "docs/ray.md"]  # tests/recipes runs these.
 LAST_PROVIDER = "print(session.get_providers()[0])"
 
 
@@ -45,7 +46,7 @@ def run_the_python_of(page, folder):
 @pytest.mark.machine("full")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "session" in "".join(blocks(page, "python")) and page != RUNNING],
+    [page for page in PAGES if "session" in "".join(blocks(page, "python")) and page not in (RUNNING, *RECIPES)],
     ids=lambda page: page.name,
 )
 def test_the_python_of_a_page_runs(page, tmp_path):
