@@ -66,3 +66,13 @@ def test_a_variable_moves_a_default_config_to_another_device(monkeypatch):
 
     monkeypatch.setenv("ONNX__DEVICE_ID", "1")
     assert dict(Settings().onnx.cuda.options) == {"device_id": "1", "use_tf32": "0"}
+
+
+@pytest.mark.xfail(strict=True, reason="a copy of a config takes the top-level device_id for each provider's own")
+def test_the_device_of_a_config_can_still_be_changed_once_it_is_a_field():
+    class Settings(pydantic_settings.BaseSettings):
+        onnx: SessionConfig
+
+    config = Settings(onnx=SessionConfig(providers=["cuda"], device_id=1)).onnx
+    config.device_id = 0
+    assert config.cuda.device_id == 0
