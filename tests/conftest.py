@@ -1,6 +1,7 @@
 import inspect
 import os
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -49,7 +50,8 @@ def machine():
 
 @pytest.fixture(scope="session", autouse=True)
 def machines(tmp_path_factory):
-    started = Machines(tmp_path_factory.mktemp("machines"))
+    downloads = Path(__file__).parents[1] / ".pytest_cache" / "packages"
+    started = Machines(tmp_path_factory.mktemp("machines"), downloads)
     yield started
     started.close()
 

@@ -16,13 +16,21 @@ from epconfig.errors import (
 )
 from epconfig.model.data import ModelData
 from epconfig.options.arena import ArenaSettings
+from epconfig.options.coreml import CoreMLProviderOptions
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
+from epconfig.options.directml import DirectMLProviderOptions
+from epconfig.options.migraphx import MIGraphXProviderOptions
+from epconfig.options.openvino import OpenVINOProviderOptions
 from epconfig.options.provider import StringConfigProviderOptions
+from epconfig.options.qnn import QNNProviderOptions
+from epconfig.options.rocm import ROCmProviderOptions
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile
 from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.options.tensorrt_rtx import TensorRTRTXProviderOptions
 from epconfig.options.webgpu import WebGPUProviderOptions
+from epconfig.options.xnnpack import XNNPACKProviderOptions
 from epconfig.runtime.factory import SessionFactory
 from epconfig.runtime.report import SessionReport
 
@@ -60,7 +68,15 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "CPUProviderOptions",
     "CUDAProviderOptions",
     "TensorRTProviderOptions",
+    "TensorRTRTXProviderOptions",
+    "OpenVINOProviderOptions",
+    "DirectMLProviderOptions",
+    "CoreMLProviderOptions",
+    "MIGraphXProviderOptions",
+    "ROCmProviderOptions",
+    "QNNProviderOptions",
     "WebGPUProviderOptions",
+    "XNNPACKProviderOptions",
     "SessionSettings",
     "ArenaSettings",
     "ShapeProfile",

@@ -16,9 +16,13 @@ def test_every_option_and_code_is_explained():
 @pytest.mark.parametrize(
     ("typed", "names"),
     [
-        ("GPU-mem-limit", ["cuda.gpu_mem_limit"]),
+        ("GPU-mem-limit", ["cuda.gpu_mem_limit", "rocm.gpu_mem_limit"]),
+        ("plugins.qnn.device_metadata.vendor", ["plugins.NAME.device_metadata"]),
         ("CUDAExecutionProvider.use_tf32", ["cuda.use_tf32"]),
-        ("user_compute_stream", ["tensorrt.user_compute_stream", "cuda.user_compute_stream"]),
+        (
+            "user_compute_stream",
+            [f"{name}.user_compute_stream" for name in ("tensorrt", "tensorrt_rtx", "cuda", "rocm")],
+        ),
         ("session.disable_prepacking", ["session.entries.session.disable_prepacking"]),
         ("ep.cuda.anything", ["session.entries.ep.cuda.anything"]),
         ("env.prod.shapes.input.1.min", ["shapes.NAME.min"]),

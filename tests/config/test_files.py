@@ -103,10 +103,6 @@ def test_a_wrong_file_gets_one_error_that_names_the_cause(write, name, text, cod
     assert words in str(found).removeprefix(str(path))
 
 
-def test_what_is_not_built_is_refused_rather_than_ignored(write):
-    assert refused(epconfig.load, write('providers = ["cpu"]\nopenvino.device_type = "GPU"'))[0].line == 2
-
-
 def test_all_errors_come_at_once_each_at_its_line(write):
     path = write(
         """

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from epconfig import SessionFactory, validate
+from epconfig.config.schema import ProviderName
 from epconfig.runtime.dryrun import stand_ins
 from tests.support.commands import epconfig
 from tests.support.models import BRANCHING, DEMO, RELEASE, ROOT, contents, matmul, parse, save, since
@@ -64,11 +65,20 @@ def test_each_refusal_and_misreading_is_reported_at_its_line(write):
 def test_configs_that_work_get_no_alarm(tmp_path):
     cases = [json.loads(line) for line in (ROOT / "tests/checks/cases.jsonl").read_text().splitlines()]
     for case in cases:
-        if case["expect"] == "accepted":
+        names = map(ProviderName().parse, case["config"]["providers"])
+        if case["expect"] == "accepted" and set(names) <= {"tensorrt", "cuda", "cpu"}:
             (tmp_path / f"{case['id']}.yaml").write_text(json.dumps(case["config"]))
     for folder in (tmp_path, ROOT / "configs"):
         new = set(dry_run(folder)) - set(validate(folder)) - set(validate(folder, onnxruntime=str(RELEASE)))
         assert new == set()
+
+
+def test_providers_that_cannot_load_here_leave_the_rest_to_be_tried(write):
+    path = write('providers = ["coreml", "cuda", "DnnlExecutionProvider", "cpu"]\ncuda.unchecked.nonsense = "1"')
+    findings = dry_run(path)
+    assert [found.key for found in findings if found.severity == "error"] == ["cuda.unchecked.nonsense"]
+    unchecked = " ".join(found.message for found in findings if found.code == "inconclusive")
+    assert ("options of coreml" in unchecked, "options of DnnlExecutionProvider" in unchecked) == (True, True)
 
 
 def test_a_computing_node_on_the_cpu_is_named_and_shape_arithmetic_is_not(write, tmp_path):

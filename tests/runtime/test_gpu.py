@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from epconfig import CUDAProviderOptions, Executor, SessionFactory, TensorRTProviderOptions, validate
+from epconfig.config.schema import SessionConfig
+from epconfig.config.setup import Setup
 from epconfig.options.provider import capture_switch
 from epconfig.runtime.availability import probe
 from tests.runtime.test_factory import minilm_input, plain_minilm
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def on_a_card(options):
-    if obstacle := probe(options).obstacle:
+    if obstacle := probe(options, Setup.of(SessionConfig(providers="cpu"))).obstacle:
         pytest.skip(f"needs a real card: {obstacle.reason}")
     return options
 

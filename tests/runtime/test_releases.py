@@ -15,14 +15,17 @@ from epconfig.config.schema import PROVIDERS, SessionConfig
 from epconfig.config.setup import Setup
 from epconfig.options.entries import ENTRIES, LONGEST_KEY, LONGEST_VALUE
 from epconfig.options.optimizers import OPTIMIZERS
-from epconfig.options.provider import plugin_module
+from epconfig.options.provider import supply_of
 from epconfig.options.releases import NEWEST, NEWEST_IR, NEWEST_OPSETS, OLDEST
+from epconfig.options.supply import GPU_WHEEL
 from tests.support.models import CPU, CUDA, RELEASE, RELU, matmul, parse
 
 pytestmark = pytest.mark.skipif(RELEASE > NEWEST, reason="a newer release may have raised a limit")
 
 # Declared in onnxruntime's headers, but read only by code that this wheel leaves out, such as other providers.
-NOT_IN_THIS_BUILD = re.compile(r"share_ep_contexts|weightless_ep_context|context_source_model|kleidiai|paged_attention")
+NOT_IN_THIS_BUILD = re.compile(
+    r"share_ep_contexts|weightless_ep_context|context_source_model|kleidiai|paged_attention|ep\.dml\."
+)
 
 
 def relu(ir_version=8, domain=None, version=None):
@@ -100,8 +103,8 @@ def test_an_entry_is_in_the_wheel_of_its_first_release_and_in_none_before():
 
 
 @pytest.mark.skipif(CUDA not in onnxruntime.get_available_providers(), reason="needs onnxruntime-gpu")
-def test_the_gpu_wheel_has_every_provider_that_is_no_plugin():
-    assert {provider.provider for provider in PROVIDERS.values() if not plugin_module(provider)} <= set(
+def test_the_gpu_wheel_has_every_provider_that_is_said_to_be_in_it():
+    assert {provider.provider for provider in PROVIDERS.values() if supply_of(provider).wheel == GPU_WHEEL} <= set(
         onnxruntime.get_available_providers()
     )
 

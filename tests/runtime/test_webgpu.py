@@ -112,7 +112,7 @@ def test_it_is_skipped_under_the_fallback_rule(setup, reason):
     assert reason in output_of(sys.executable, "-c", program, cwd=ROOT)
 
 
-@pytest.mark.skipif(RELEASE >= (1, 32) or not find_spec("onnxruntime_ep_webgpu"), reason="for earlier releases")
+@pytest.mark.skipif(RELEASE >= (1, 23) or not find_spec("onnxruntime_ep_webgpu"), reason="for earlier releases")
 def test_an_earlier_release_says_that_it_cannot_take_the_plugin():
     [skipped] = SessionFactory(["webgpu", "cpu"]).create(RELU).report.skipped
-    assert "only from 1.32" in skipped.reason
+    assert "takes no plugins" in skipped.reason

@@ -1,4 +1,4 @@
-"""Kinds of machine, each a worker process with its own set of stand-in libraries.
+"""Kinds of machine, each a worker process with its own stand-in libraries or packages.
 
 The loader reads its path when a process starts, so a test marked `machine` is sent to such a worker whole.
 """
@@ -6,6 +6,7 @@ The loader reads its path when a process starts, so a test marked `machine` is s
 import ctypes
 import multiprocessing
 import os
+import platform
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -16,9 +17,11 @@ from unittest import mock
 
 import cloudpickle
 import pytest
+from filelock import FileLock
 
 from epconfig.options.releases import Release
 from epconfig.runtime.dryrun import stand_ins
+from tests.support.commands import output_of
 
 # The libraries that each lacks, and how many cards it has.
 MACHINES = {
@@ -28,11 +31,17 @@ MACHINES = {
     "no_cuda": (("lib",), 0),
     "no_card": ((), 0),
 }
+PACKAGES = {
+    "openvino": "onnxruntime-openvino==1.24.1",
+    "openvino-1.21": "onnxruntime-openvino==1.21.0",
+    "qnn": "onnxruntime-qnn==2.7.0",
+}
 
 
 class Machines:
-    def __init__(self, folder):
+    def __init__(self, folder, downloads):
         self.folder = folder
+        self.downloads = downloads
         self.workers = {}
 
     def run(self, name, test, arguments):
@@ -62,14 +71,30 @@ class Machines:
         return list(folder.iterdir())
 
     def start(self, name):
-        return self.start_webgpu() if name == "webgpu" else self.start_nvidia(name)
+        if name in PACKAGES:
+            return self.start_with(PACKAGES[name])
+        return self.start_webgpu(name) if name.startswith("webgpu") else self.start_nvidia(name)
 
-    def start_webgpu(self):
+    def start_with(self, requirement):
+        """A package that would overwrite the installed onnxruntime goes in a folder of its own, first on the path."""
+        if (sys.platform, platform.machine()) != ("linux", "x86_64") or not (3, 11) <= sys.version_info[:2] <= (3, 12):
+            pytest.skip(f"{requirement} has no wheel for this system")
+        folder = self.downloads / requirement
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                output_of(
+                    sys.executable, "-m", "pip", "install", "--no-deps", "--target", f"{folder}.part", requirement
+                )
+                Path(f"{folder}.part").rename(folder)
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _put_first, [str(folder)])
+
+    def start_webgpu(self, name):
         """WebGPU really computes, on a software Vulkan driver."""
         if not (prefix := os.environ.get("LAVAPIPE")):
             pytest.skip("set LAVAPIPE to a software Vulkan driver: see docs/development.md")
-        if Release.of(version("onnxruntime-gpu")) < (1, 32):
-            pytest.skip("the WebGPU plugin needs onnxruntime 1.32")
+        # Its tensors come into Python later than the plugin itself.
+        if (first := Release(1, 32 if name == "webgpu" else 24)) > Release.of(version("onnxruntime-gpu")):
+            pytest.skip(f"needs onnxruntime {first}")
         folder = self.folder / "webgpu"
         if not folder.exists():  # The loader alone: the prefix has a C++ library of its own too.
             folder.mkdir()
@@ -77,7 +102,8 @@ class Machines:
         [driver] = Path(prefix).resolve().glob("share/vulkan/icd.d/lvp_icd.*.json")
         worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         variables = {"VK_DRIVER_FILES": str(driver), "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
-        with mock.patch.dict(os.environ, variables, LD_LIBRARY_PATH=str(folder)):
+        folders = [folder] if name == "webgpu" else [folder, self.libraries()[0].parent]
+        with mock.patch.dict(os.environ, variables, LD_LIBRARY_PATH=os.pathsep.join(map(str, folders))):
             worker.submit(int).result()
         return worker
 
@@ -100,6 +126,11 @@ class Machines:
     def close(self):
         for worker in self.workers.values():
             worker.shutdown()
+
+
+def _put_first(folder):
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
 def _lacks_one_of(libraries):

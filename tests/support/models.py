@@ -15,7 +15,7 @@ DEMO = ROOT / "configs" / "demo.onnx"
 RELEASE = Release.of(onnxruntime.__version__)
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
-WEBGPU = "WebGpuExecutionProvider"
+WEBGPU, OPENVINO, QNN = "WebGpuExecutionProvider", "OpenVINOExecutionProvider", "QNNExecutionProvider"
 
 
 def since(version):
@@ -52,6 +52,17 @@ def matmul(path, weight=1.0, data_file=None):
 
 def first_output(session):
     return float(session.run(None, {"x": X})[0][0, 0])
+
+
+def sentences(seed=0, shape=(2, 16)):
+    """Input for MiniLM."""
+    ids = np.random.default_rng(seed).integers(1000, 20000, shape)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def error_beside_the_cpu(session, model, feeds):
+    [expected] = onnxruntime.InferenceSession(model, providers=[CPU]).run(None, feeds)
+    return float(np.abs(session.run(None, feeds)[0] - expected).max())
 
 
 def contents(folder):

@@ -2,17 +2,34 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import arenas, cuda, options, providers, session, shapes, tensorrt, unused, webgpu
+from epconfig.checks import (
+    arenas,
+    cuda,
+    openvino,
+    options,
+    providers,
+    session,
+    shapes,
+    tensorrt,
+    unused,
+    webgpu,
+    xnnpack,
+)
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 
 _RULES = (
     providers.listed_once,
+    providers.names_are_known,
+    providers.rivals,
     providers.required_are_listed,
     providers.order,
     providers.same_device,
+    providers.device_reaches_one,
     providers.same_stream,
     options.needs_are_met,
+    options.overridden,
+    options.exclusions,
     options.open_families,
     options.cpu_takes_none,
     options.cautions,
@@ -21,7 +38,10 @@ _RULES = (
     cuda.user_stream,
     tensorrt.caches,
     tensorrt.tactics,
+    openvino.precision,
+    openvino.properties,
     webgpu.own_device,
+    xnnpack.two_pools,
     session.optimizers_exist,
     session.one_layer_assignment,
     session.minimal_build,
@@ -35,6 +55,7 @@ _RULES = (
     shapes.table,
     shapes.strings,
     unused.tables,
+    unused.plugins,
     unused.cache_dir,
 )
 

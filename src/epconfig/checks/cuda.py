@@ -1,4 +1,4 @@
-"""Rules that are CUDA's alone."""
+"""Rules for CUDA, and for the options that ROCm shares with it."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
 from epconfig.model.inspection import Inspection
 from epconfig.options.cuda import ATTENTION_KERNELS, CUDNN_OPERATORS, CUDAProviderOptions
+from epconfig.options.kernels import KernelProviderOptions
 from epconfig.options.names import all_of
 
 
@@ -19,14 +20,15 @@ def attention_kernels(setup: Setup) -> Iterator[Finding]:
 
 
 def user_stream(setup: Setup) -> Iterator[Finding]:
-    if not (cuda := setup.table(CUDAProviderOptions)):
-        return
-    if cuda.has_user_compute_stream not in (None, bool(cuda.user_compute_stream)):
-        predicate = "disagrees with user_compute_stream, from which onnxruntime works it out"
-        yield error(Code.CONFLICTING_OPTIONS, "cuda.has_user_compute_stream", predicate, "remove it")
-    if cuda.user_compute_stream and cuda.gpu_external_alloc and cuda.gpu_external_free:
-        predicate = "cannot be used with an external allocator"
-        yield error(Code.CONFLICTING_OPTIONS, "cuda.user_compute_stream", predicate, "keep one of the two")
+    for name, gpu in setup.tables.items():
+        if not isinstance(gpu, KernelProviderOptions):
+            continue
+        if gpu.has_user_compute_stream not in (None, bool(gpu.user_compute_stream)):
+            predicate = "disagrees with user_compute_stream, from which onnxruntime works it out"
+            yield error(Code.CONFLICTING_OPTIONS, f"{name}.has_user_compute_stream", predicate, "remove it")
+        if gpu.user_compute_stream and gpu.gpu_external_alloc and gpu.gpu_external_free:
+            predicate = "cannot be used with an external allocator"
+            yield error(Code.CONFLICTING_OPTIONS, f"{name}.user_compute_stream", predicate, "keep one of the two")
 
 
 def cudnn_is_allowed(setup: Setup, inspection: Inspection) -> Iterator[Finding]:

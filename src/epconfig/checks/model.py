@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import capture, cuda, dimensions, profiles, tensorrt
+from epconfig.checks import capture, cuda, dimensions, profiles, providers, tensorrt
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 from epconfig.model.data import ModelData
@@ -25,11 +25,13 @@ def check_model(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
 def forecast(setup: Setup, inspection: Inspection | None) -> Iterator[Finding]:
     """What will go wrong once these providers load. At creation, onnxruntime has the last word on the errors."""
     yield from capture.has_the_whole_graph(setup)
+    yield from providers.can_be_saved(setup)
     yield from tensorrt.can_start(setup)
     yield from tensorrt.context_model(setup, inspection)
     yield from tensorrt.int8_has_scales(setup, inspection)
     if inspection:
         yield from dimensions.sizes_agree(setup, inspection)
         yield from profiles.cover_the_dynamic_inputs(setup, inspection)
+        yield from providers.have_fixed_shapes(setup, inspection)
         yield from capture.suits_the_model(setup, inspection)
         yield from cuda.cudnn_is_allowed(setup, inspection)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
-from epconfig.errors import Finding, warning
-from epconfig.options.declaration import Caution, MemoryLimit, Needs, UnlessOff
+from epconfig.errors import Finding, error, warning
+from epconfig.options.declaration import Caution, Excludes, MemoryLimit, Needs, Overrides, UnlessOff
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import shown
 from epconfig.options.names import either
@@ -28,11 +28,30 @@ def needs_are_met(setup: Setup) -> Iterator[Finding]:
             yield warning(Code.IGNORED_OPTION, setting.key, predicate, "remove one of the two")
 
 
+def overridden(setup: Setup) -> Iterator[Finding]:
+    for setting in setup.settings(unlisted=True):
+        if (mark := setting.option.mark(Overrides)) and setting.checked:
+            table, name = setting.path[0], setting.option.name
+            for other in setup.tables[table].options:
+                if other != name and (other in mark.names or not mark.names):
+                    key = setup.option_key(setup.tables[table], other)
+                    yield warning(Code.IGNORED_OPTION, key, f"does nothing while {name} is set", "keep one of the two")
+
+
+def exclusions(setup: Setup) -> Iterator[Finding]:
+    for setting in setup.settings(unlisted=True):
+        mark = setting.option.mark(Excludes)
+        if mark and setting.checked and setting.value and setting.is_on(mark.other):
+            yield error(
+                Code.CONFLICTING_OPTIONS, setting.key, f"cannot be used with {mark.other}", "keep one of the two"
+            )
+
+
 def cautions(setup: Setup) -> Iterator[Finding]:
     for setting in setup.settings(unlisted=True):
-        caution = setting.option.mark(Caution)
-        if caution and setting.checked and setting.value == caution.value:
-            yield warning(caution.code, setting.key, f"= {shown(setting.value)} {caution.predicate}", caution.hint)
+        for caution in setting.option.all_marks(Caution):
+            if setting.checked and setting.value == caution.value:
+                yield warning(caution.code, setting.key, f"= {shown(setting.value)} {caution.predicate}", caution.hint)
 
 
 def memory_limits(setup: Setup) -> Iterator[Finding]:

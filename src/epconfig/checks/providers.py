@@ -3,11 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from epconfig.checks.dimensions import dynamic_inputs
 from epconfig.codes import Code
+from epconfig.config.schema import nearest_provider
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
+from epconfig.model.inspection import Inspection
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.provider import GPUProviderOptions, short_name
+from epconfig.options.declaration import FixesShapes
+from epconfig.options.names import all_of, either
+from epconfig.options.other import IN_SOME_BUILD, OtherProviderOptions
+from epconfig.options.provider import GPUProviderOptions, NumberedDeviceOptions, StringConfigProviderOptions, short_name
+from epconfig.options.table import options_of
 from epconfig.options.tensorrt import TensorRTProviderOptions
 
 
@@ -15,6 +22,26 @@ def listed_once(setup: Setup) -> Iterator[Finding]:
     for name, count in Counter(setup.names).items():
         if count > 1:
             yield error(Code.DUPLICATE_PROVIDER, "providers", f"lists {name} more than once", "keep the first")
+
+
+def names_are_known(setup: Setup) -> Iterator[Finding]:
+    """A misspelt provider is in no build, so it would be skipped on every machine."""
+    for provider in setup.providers:
+        name = provider.provider
+        if isinstance(provider, OtherProviderOptions) and name not in (*IN_SOME_BUILD, *setup.plugins):
+            predicate = f"names {name}, which no known build of onnxruntime has"
+            as_plugin = f"for a plugin, add a table [plugins.{name}], which may be empty"
+            if near := nearest_provider(name, cutoff=0.75):
+                yield error(Code.UNKNOWN_PROVIDER, "providers", predicate, f"{near} Or, {as_plugin}")
+            else:
+                yield warning(Code.UNKNOWN_PROVIDER, "providers", predicate, as_plugin)
+
+
+def rivals(setup: Setup) -> Iterator[Finding]:
+    for provider in setup.providers:
+        for rival in set(provider._rivals).intersection(setup.names):
+            predicate = f"lists both {short_name(provider)} and {rival}, which onnxruntime refuses"
+            yield error(Code.CONFLICTING_OPTIONS, "providers", predicate, "give each an environment of its own")
 
 
 def required_are_listed(setup: Setup) -> Iterator[Finding]:
@@ -46,9 +73,41 @@ def same_device(setup: Setup) -> Iterator[Finding]:
         yield warning(Code.DEVICE_MISMATCH, f"{last}.device_id", predicate, "set one device_id at the top level")
 
 
+def device_reaches_one(setup: Setup) -> Iterator[Finding]:
+    """With the CPU alone it is no mistake: an environment for laptops leaves it standing."""
+    if setup.listed(NumberedDeviceOptions) or "device_id" not in setup.provenance.origins:
+        return
+    if others := [name for name, table in zip(setup.names, setup.providers, strict=True) if _lacks_a_device(table)]:
+        predicate = f"does not reach {all_of(others)}, whose devices are counted in another way"
+        yield warning(Code.IGNORED_OPTION, "device_id", predicate, f"choose the device in [{others[0]}]")
+
+
+def _lacks_a_device(provider: StringConfigProviderOptions) -> bool:
+    return "device_id" in options_of(type(provider)) and not provider.options.keys() & {"device_id", "device_type"}
+
+
 def same_stream(setup: Setup) -> Iterator[Finding]:
     cuda, tensorrt = setup.listed(CUDAProviderOptions), setup.listed(TensorRTProviderOptions)
     if cuda and tensorrt and bool(cuda.user_compute_stream) != bool(tensorrt.user_compute_stream):
         owner, other = ("cuda", "tensorrt") if cuda.user_compute_stream else ("tensorrt", "cuda")
         predicate = f"is not passed on to {other}, which would work on a stream of its own"
         yield warning(Code.DEVICE_MISMATCH, f"{owner}.user_compute_stream", predicate, "set it on both")
+
+
+def can_be_saved(setup: Setup) -> Iterator[Finding]:
+    compilers = [short_name(provider) for provider in setup.providers if provider._compiles]
+    if compilers and setup.session.optimized_model_filepath:
+        predicate = f"makes creation fail wherever {either(compilers)} takes a node, as a compiled node cannot be saved"
+        hint = "remove it; that provider's own cache, or a context model, keeps its work"
+        yield error(Code.CONFLICTING_OPTIONS, "session.optimized_model_filepath", predicate, hint)
+
+
+def have_fixed_shapes(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    keys = {short_name(provider): "providers" for provider in setup.providers if provider._fixes_shapes}
+    keys |= {
+        each.path[0]: each.key for each in setup.settings() if each.option.mark(FixesShapes) and each.value is True
+    }
+    dynamic = dynamic_inputs(inspection.graph, setup) if keys and inspection.graph else ()
+    for name, key in keys.items() if dynamic else ():
+        predicate = f"leaves {name} only the nodes whose shapes are fixed, and the size of {all_of(dynamic)} varies"
+        yield warning(Code.MODEL_MISMATCH, key, predicate, "fix the sizes in session.free_dimensions")

@@ -6,31 +6,38 @@ from collections.abc import Iterator, Sequence
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
-from epconfig.options.declaration import IgnoredFrom, RelativeOnlyBefore, Since
+from epconfig.options.declaration import IgnoredFrom, RelativeOnlyBefore, Since, Until
 from epconfig.options.entries import LONGEST_KEY, LONGEST_VALUE
 from epconfig.options.kinds import shown
+from epconfig.options.provider import short_name, supply_of
 from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
+from epconfig.options.supply import FIRST_WITH_PLUGINS
 
 _ALWAYS_FIXES_DIMENSIONS = Release(1, 23)
 
 
 def check_releases(setup: Setup, releases: Sequence[Release], *, unlisted: bool = True) -> Iterator[Finding]:
     oldest, newest = min(releases), max(releases)
+    yield from _providers(setup, oldest, newest)
     yield from _entry_lengths(setup, oldest)
     yield from _unoptimized_free_dimensions(setup, oldest)
     for setting in setup.settings(unlisted=unlisted):
-        since, ignored = setting.option.mark(Since), setting.option.mark(IgnoredFrom)
+        since, until, ignored = (
+            setting.option.mark(Since),
+            setting.option.mark(Until),
+            setting.option.mark(IgnoredFrom),
+        )
         if not setting.checked:
             continue
         if since and since.value in (None, setting.value) and oldest < Release.of(since.version):
             value = "" if since.value is None else f"= {shown(setting.value)} "
-            is_entry = "entries" in setting.path
-            predicate = (
-                f"{value}came in onnxruntime {since.version}; {oldest} {'ignores' if is_entry else 'refuses'} it"
-            )
             hint = f"remove it, or use onnxruntime {since.version} or later"
-            yield (warning if is_entry else error)(Code.UNSUPPORTED_RELEASE, setting.key, predicate, hint)
+            is_ignored = since.ignored_before or "entries" in setting.path
+            yield _lacked(setting.key, f"{value}came in onnxruntime {since.version}; {oldest}", is_ignored, hint)
+        if until and newest > Release.of(until.version):
+            hint = f"{f'use {until.instead}' if until.instead else 'remove it'}, or {_pinning(until.version)}"
+            yield _lacked(setting.key, f"went after onnxruntime {until.version}; {newest}", until.ignored_after, hint)
         relative = setting.option.mark(RelativeOnlyBefore)
         if relative and oldest < Release.of(relative.version) and os.path.isabs(setting.value):
             predicate = f"is sent as an absolute path, which onnxruntime {oldest} refuses when {relative.when}"
@@ -39,6 +46,30 @@ def check_releases(setup: Setup, releases: Sequence[Release], *, unlisted: bool 
         if ignored and newest >= Release.of(ignored.version):
             predicate = f"does nothing from onnxruntime {ignored.version} on"
             yield warning(Code.IGNORED_OPTION, setting.key, predicate, "remove it")
+
+
+def _lacked(key: str, start: str, is_ignored: bool, hint: str) -> Finding:
+    predicate = f"{start} {'ignores' if is_ignored else 'refuses'} it"
+    return (warning if is_ignored else error)(Code.UNSUPPORTED_RELEASE, key, predicate, hint)
+
+
+def _pinning(last: object) -> str:
+    return f'set onnxruntime = "{last}"'
+
+
+def _providers(setup: Setup, oldest: Release, newest: Release) -> Iterator[Finding]:
+    for provider in setup.providers:
+        name, supply = short_name(provider), supply_of(provider)
+        first = max(supply.first, FIRST_WITH_PLUGINS) if setup.plugin_of(provider)[1].library else supply.first
+        if oldest < first:
+            lacking, hint = oldest, f"use onnxruntime {first} or later"
+        elif newest > supply.last:
+            lacking, hint = newest, f"{supply.advice} and {_pinning(supply.last)}"
+        else:
+            continue
+        is_skipped = name != setup.names[-1] and name not in setup.require
+        predicate = f"lists {name}, which onnxruntime {lacking} cannot load" + ", so it is always skipped" * is_skipped
+        yield (warning if is_skipped else error)(Code.UNSUPPORTED_RELEASE, "providers", predicate, hint)
 
 
 def _entry_lengths(setup: Setup, oldest: Release) -> Iterator[Finding]:

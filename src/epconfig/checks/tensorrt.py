@@ -55,10 +55,6 @@ def tactics(setup: Setup) -> Iterator[Finding]:
 def can_start(setup: Setup) -> Iterator[Finding]:
     if not (tensorrt := setup.listed(TensorRTProviderOptions)):
         return
-    if setup.session.optimized_model_filepath:
-        predicate = "makes creation fail wherever TensorRT takes a node, as a compiled node cannot be saved"
-        hint = f"remove it; trt_engine_cache_enable or {_DUMP} keeps TensorRT's work"
-        yield error(Code.CONFLICTING_OPTIONS, "session.optimized_model_filepath", predicate, hint)
     library = "trt_engine_decryption_lib_path"
     if tensorrt.trt_engine_decryption_enable and library not in tensorrt.options and setup.knows_table("tensorrt"):
         predicate = f"makes creation fail without {library}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from epconfig.codes import Code
-from epconfig.config.setup import CUDA_ARENA, Setup
+from epconfig.config.setup import CUDA_ARENA, PLUGINS, Setup
 from epconfig.errors import Finding, warning
 from epconfig.options.provider import GPUProviderOptions, profile_keys, short_name
 
@@ -15,7 +15,9 @@ def tables(setup: Setup) -> Iterator[Finding]:
     excused = setup.provenance.tables_for_others
     for provider in setup.unlisted:
         name = short_name(provider)
-        is_filled = provider.options.keys() - {"device_id"} or f"{name}.device_id" in setup.provenance.origins
+        is_filled = provider.model_fields_set and (
+            provider.options.keys() - {"device_id"} or f"{name}.device_id" in setup.provenance.origins
+        )
         if is_filled and name not in excused:
             yield _unused(name, name)
     is_cuda_used = setup.listed(GPUProviderOptions) or any(
@@ -26,6 +28,14 @@ def tables(setup: Setup) -> Iterator[Finding]:
     takers = {name for name, provider in setup.tables.items() if profile_keys(provider)}
     if setup.shapes and "shapes" not in excused and takers.isdisjoint({*setup.names, *excused}):
         yield _unused("shapes", "tensorrt")
+
+
+def plugins(setup: Setup) -> Iterator[Finding]:
+    excused = setup.provenance.tables_for_others
+    used = {*excused, *setup.names, *(provider.provider for provider in setup.providers)}
+    for name in setup.plugins if setup.knows("providers") and PLUGINS not in excused else ():
+        if name not in used:
+            yield _unused(f"{PLUGINS}.{name}", name)
 
 
 def cache_dir(setup: Setup) -> Iterator[Finding]:

@@ -1,30 +1,39 @@
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import click
 
-from epconfig.cli.arguments import format_option, parsed_as, timeout_option
+from epconfig.cli.arguments import format_option, pairs_option, parsed_as, timeout_option
 from epconfig.cli.output import print_findings, print_json, say
-from epconfig.config.schema import PROVIDERS, ProviderName
+from epconfig.config.schema import ProviderName, provider_class
+from epconfig.errors import ConfigError
 from epconfig.options.kinds import Items
 from epconfig.runtime.doctor import diagnose
 
 
 def _full_names(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
     names = parsed_as(Items(ProviderName()))(context, parameter, ",".join(values))
-    return {PROVIDERS[name].provider for name in names}
+    return {provider_class(name).provider for name in names}
 
 
 @click.command()
 @click.option(
     "--require", metavar="PROVIDER", multiple=True, callback=_full_names, help="Fail unless it is usable. Repeatable."
 )
+@pairs_option("--plugin", "plugins", "PROVIDER=LIBRARY", "Also try a plugin that is in no package. Repeatable.")
 @timeout_option("each provider")
 @format_option("text", "json")
-def doctor(require: set[str], timeout: float, output_format: str) -> None:
+def doctor(require: set[str], plugins: dict[str, str], timeout: float, output_format: str) -> None:
     """Say which providers work here, why not, and the fix."""
-    diagnosis = diagnose(timeout, require)
+    try:
+        libraries = {
+            provider_class(ProviderName().parse(name)).provider: os.path.abspath(path) for name, path in plugins.items()
+        }
+    except ConfigError as refused:
+        raise click.BadParameter(str(refused.findings[0].message), param_hint="--plugin") from None
+    diagnosis = diagnose(timeout, require, libraries)
     if output_format == "json":
         print_json(asdict(diagnosis))
     else:

@@ -16,7 +16,7 @@ from epconfig.options.entries import (
     is_taken_for_ort,
 )
 from epconfig.options.names import all_of
-from epconfig.options.provider import GPUProviderOptions, short_name
+from epconfig.options.provider import NumberedDeviceOptions, short_name
 from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
 
@@ -35,7 +35,7 @@ def additions(setup: Setup) -> Iterator[Addition]:
     """All that may be added, each with the condition for it."""
     for provider in setup.providers:
         key = f"{short_name(provider)}.device_id"
-        if isinstance(provider, GPUProviderOptions) and key not in setup.provenance.origins:
+        if isinstance(provider, NumberedDeviceOptions) and key not in setup.provenance.origins:
             shared = "device_id" in setup.provenance.origins
             yield Addition(key, str(provider.device_id), "from device_id" if shared else "the default device")
     if RECORD_PLACEMENT not in native_entries(setup.session):

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import cache
 
-from epconfig.config.schema import SessionConfig
+from epconfig.config.schema import Plugins, SessionConfig
 from epconfig.config.stack import FILE_OPTIONS
 from epconfig.options.declaration import Option
 from epconfig.options.entries import ENTRIES
+from epconfig.options.plugin import PluginSettings
 from epconfig.options.table import Named, Section, Table, options_of
 
 
@@ -19,7 +20,9 @@ def catalogue() -> dict[str, Option]:
 def _options_in(table: type[Table], prefix: str = "") -> Iterator[tuple[str, Option]]:
     for name, option in options_of(table).items():
         yield prefix + name, option
-        if isinstance(option.kind, Section):
+        if option.kind == Section(Plugins):
+            yield from _options_in(PluginSettings, f"{prefix}{name}.NAME.")
+        elif isinstance(option.kind, Section):
             yield from _options_in(option.kind.table, f"{prefix}{name}.")
         elif isinstance(option.kind, Named) and isinstance(option.kind.item, Section):
             yield from _options_in(option.kind.item.table, f"{prefix}{name}.NAME.")

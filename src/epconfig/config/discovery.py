@@ -13,7 +13,7 @@ from epconfig.config.source import Source
 from epconfig.errors import ConfigError
 from epconfig.options.names import fold, suggest
 from epconfig.options.session import SessionSettings
-from epconfig.options.table import option_name
+from epconfig.options.table import Table, option_name, options_of
 
 
 def files_under(folder: str) -> Iterator[str]:
@@ -44,10 +44,15 @@ def is_ours(path: str, read: Callable[[str], Source]) -> bool:
     return (
         any(_lists_providers(table) for table in (keys, *envs) if isinstance(table, dict))
         or str(keys.get("extends")).lower().endswith(SUFFIXES)
-        or any(isinstance(keys.get(name), dict) for name in PROVIDERS)
+        or any(_has_options_of(kind, keys.get(name)) for name, kind in PROVIDERS.items())
         or any(option_name(SessionSettings, key) for key in session)
         or (str(keys.get("model")).lower().endswith((".onnx", ".ort")) and keys.keys() <= catalogue().keys())
     )
+
+
+def _has_options_of(provider: type[Table], table: object) -> bool:
+    """Other tools' files have tables called rocm or openvino too."""
+    return isinstance(table, dict) and any(suggest(key, options_of(provider), cutoff=0.8) for key in table)
 
 
 def _leading_words(path: str) -> Iterator[str]:

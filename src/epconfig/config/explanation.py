@@ -10,15 +10,19 @@ from epconfig.config.catalogue import catalogue
 from epconfig.config.schema import PROVIDERS, SessionConfig
 from epconfig.options.declaration import (
     Caution,
+    Excludes,
     IgnoredFrom,
     Needs,
+    NotInThePlugin,
     Option,
+    Overrides,
     ProcessWide,
     RelativeOnlyBefore,
     RelativeTo,
     Since,
     Tunable,
     UnlessOff,
+    Until,
 )
 from epconfig.options.entries import entry_option
 from epconfig.options.kinds import shown
@@ -63,6 +67,14 @@ def notes_on(option: Option) -> Iterator[str]:
         match mark:
             case Since(version, value) if value is not None:
                 yield f"The value {shown(value)} needs onnxruntime {version} or later."
+            case Until(version, instead):
+                yield f"onnxruntime {version} is the last to have it{f'; later ones have {instead}' * bool(instead)}."
+            case Overrides():
+                yield f"Setting it makes onnxruntime ignore {all_of(mark.names or ['the other options'])}."
+            case Excludes(other):
+                yield f"It cannot be used with {other}."
+            case NotInThePlugin(name):
+                yield f"The plugin ignores it{f', and takes {name} in load_config' * bool(name)}."
             case IgnoredFrom(version):
                 yield f"onnxruntime ignores it from {version} on."
             case Needs():
@@ -87,8 +99,9 @@ def _declared_form(name: str) -> str:
     table, dot, rest = re.sub(r"^env\.[^.]+\.", "", fold(name)).partition(".")
     key = (option_name(SessionConfig, table) or table) + dot + rest
     key = re.sub(r"^shapes\..+\.(min|opt|max)$", r"shapes.NAME.\1", key)
+    key = re.sub(r"^plugins\.[^.]+\.(\w+).*", r"plugins.NAME.\1", key)
     if key not in catalogue():  # What follows a table with keys of the user's own.
-        key = re.sub(r"^(shapes|env|session\.free_dimension\w+|\w+\.unchecked)\..*", r"\1", key)
+        key = re.sub(r"^(shapes|plugins|env|session\.free_dimension\w+|\w+\.unchecked)\..*", r"\1", key)
     return key
 
 

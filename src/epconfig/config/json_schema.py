@@ -5,11 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from epconfig.config.explanation import notes_on
-from epconfig.config.schema import FORMAT_VERSION, PROVIDERS, FormatVersion, ProviderName, SessionConfig
+from epconfig.config.schema import FORMAT_VERSION, PROVIDERS, FormatVersion, Plugins, ProviderName, SessionConfig
 from epconfig.config.stack import FILE_KEYS, FILE_OPTIONS
 from epconfig.options.declaration import Option
 from epconfig.options.entries import ENTRIES, OPEN_FAMILIES, CheckedEntries
 from epconfig.options.kinds import NUMBER, Address, Boolean, Choice, Items, Kind, Size, Text, Verbatim, Whole
+from epconfig.options.openvino import Properties
+from epconfig.options.other import SHORT_SUFFIX
+from epconfig.options.plugin import PluginSettings
+from epconfig.options.provider import SUFFIX
 from epconfig.options.releases import OLDEST
 from epconfig.options.table import Named, Section, options_of
 from epconfig.options.threads import AUTO, ThreadCount
@@ -58,6 +62,8 @@ def _values(kind: Kind) -> Schema:
     # TOML nests a name that has dots and no quotes.
     nested: Schema = {"type": "object"}
     match kind:
+        case Section(table) if table is Plugins:
+            return _table({}, _values(Section(PluginSettings)))
         case Section(table):
             return _table({name: _property(option) for name, option in options_of(table).items()})
         case CheckedEntries():
@@ -89,7 +95,10 @@ def _forms(kind: Kind) -> list[Schema]:
         case Choice(names, aliases):
             return [{"enum": list(names)}, _spelt([*names, *aliases])]
         case ProviderName():
-            return [{"enum": list(PROVIDERS)}, _spelt([*PROVIDERS, *(table.provider for table in PROVIDERS.values())])]
+            full = {"type": "string", "pattern": rf"^\s*[A-Za-z]\w*(?:{_any_case(SUFFIX)}|{SHORT_SUFFIX})\s*$"}
+            return [{"enum": list(PROVIDERS)}, _spelt(PROVIDERS), full]
+        case Properties():
+            return [{"type": ["object", "string"]}]
         case Items(item):
             return [{"type": "array", "items": {"anyOf": _forms(item)}}, {"type": ["string", "number"]}]
         case Verbatim():
@@ -100,10 +109,10 @@ def _forms(kind: Kind) -> list[Schema]:
 
 
 def _spelt(words: Iterable[str]) -> Schema:
-    """Any of the words, in any letter case and with any _ or -. JSON Schema's patterns take no flags."""
+    return {"type": "string", "pattern": rf"^\s*(?:{'|'.join(dict.fromkeys(map(_any_case, words)))})\s*$"}
 
-    def pattern(word: str) -> str:
-        letters = word.lower().replace("_", "")
-        return "[_-]*".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in letters)
 
-    return {"type": "string", "pattern": rf"^\s*(?:{'|'.join(dict.fromkeys(map(pattern, words)))})\s*$"}
+def _any_case(word: str) -> str:
+    """The word in any letter case, and with any _ or -. JSON Schema's patterns take no flags."""
+    letters = word.lower().replace("_", "").replace("-", "")
+    return "[_-]*".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in letters)

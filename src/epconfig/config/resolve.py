@@ -10,7 +10,7 @@ from typing import Any
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
 from epconfig.config.settings import Setting, settings_in
-from epconfig.config.setup import Setup
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
 from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
@@ -18,18 +18,11 @@ from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.arena import ArenaSettings
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import Address, Items
-from epconfig.options.names import fold, suggest
+from epconfig.options.names import either, fold, suggest
+from epconfig.options.other import PUT_UNDER_UNCHECKED
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS
-from epconfig.options.table import MOST_SUGGESTIONS, build, options_of
-
-_HOMES = (
-    dict.fromkeys(options_of(ArenaSettings), "[cpu_arena] or [cuda_arena]")
-    | {fold(name): f"[{table}]" for table, kind in PROVIDERS.items() for name in options_of(kind)}
-    | dict.fromkeys(options_of(SessionSettings), "[session]")
-    | dict.fromkeys(ENTRIES, "[session.entries]")
-    | dict.fromkeys((*options_of(SessionConfig), *FILE_KEYS), "the top level, above the first table")
-)
+from epconfig.options.table import MOST_SUGGESTIONS, build, option_name, options_of
 
 
 @dataclass
@@ -121,10 +114,21 @@ def _with_better_hints(findings: Iterable[Finding]) -> Iterator[Finding]:
     for count, found in enumerate(findings):
         table, _, name = found.key.partition(".")
         if found.code == Code.UNKNOWN_OPTION.value and count < MOST_SUGGESTIONS:
-            if home := _HOMES.get(fold(name or table)):
+            if found.hint != PUT_UNDER_UNCHECKED and (home := _home_of(name or table)):
                 found = replace(found, hint=f"it belongs in {home}")
             elif not name:
                 found = replace(found, hint=suggest(table, (*options_of(SessionConfig), *FILE_KEYS)))
         elif found.key == "providers" and found.code == Code.MISSING_KEY.value:
             found = replace(found, hint='list them best first, as in providers = ["cuda", "cpu"]')
         yield found
+
+
+def _home_of(key: str) -> str | None:
+    if fold(key) in (*options_of(SessionConfig), *FILE_KEYS):
+        return "the top level, above the first table"
+    if fold(key) in ENTRIES:
+        return "[session.entries]"
+    for tables in ({"session": SessionSettings}, PROVIDERS, dict.fromkeys((CPU_ARENA, CUDA_ARENA), ArenaSettings)):
+        if homes := [f"[{name}]" for name, table in tables.items() if option_name(table, key)]:
+            return either(homes)
+    return None

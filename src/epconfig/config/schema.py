@@ -1,27 +1,39 @@
 """SessionConfig: what a config file holds."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Annotated, Any
 
-from pydantic import Field, PrivateAttr
+from pydantic import ConfigDict, Field, PrivateAttr
 
 from epconfig.codes import Code
 from epconfig.config.provenance import Provenance
+from epconfig.errors import ConfigError, Finding, error
 from epconfig.options.arena import ArenaSettings
+from epconfig.options.coreml import CoreMLProviderOptions
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.declaration import Count
+from epconfig.options.declaration import Count, Option
+from epconfig.options.directml import DirectMLProviderOptions
 from epconfig.options.kinds import Items, Kind, Location, Role, Whole, refusal, shown
-from epconfig.options.names import either, fold, suggest
-from epconfig.options.provider import StringConfigProviderOptions, offer_device, short_name
+from epconfig.options.migraphx import MIGraphXProviderOptions
+from epconfig.options.names import either, fold, nearest
+from epconfig.options.openvino import OpenVINOProviderOptions
+from epconfig.options.other import IN_SOME_BUILD, other_name, other_provider
+from epconfig.options.plugin import PluginSettings
+from epconfig.options.provider import SUFFIX, StringConfigProviderOptions, offer_device, short_name
+from epconfig.options.qnn import QNNProviderOptions
 from epconfig.options.releases import ReleaseRange
+from epconfig.options.rocm import ROCmProviderOptions
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile, Shapes
 from epconfig.options.table import Section, Table, flattened, options_of
 from epconfig.options.tensorrt import TensorRTProviderOptions
+from epconfig.options.tensorrt_rtx import TensorRTRTXProviderOptions
 from epconfig.options.webgpu import WebGPUProviderOptions
+from epconfig.options.xnnpack import XNNPACKProviderOptions
 
 FORMAT_VERSION = 1
 
@@ -45,23 +57,54 @@ class ProviderName(Kind):
     also: tuple[type[StringConfigProviderOptions], ...] = ()
 
     def parse(self, value: Any) -> str:
-        spellings = self._spellings
         if not isinstance(value, str):
             raise refusal(f"must hold provider names, not {shown(value)}")
-        if name := spellings.get(fold(value)):
+        if name := _spellings(self.also).get(fold(value)) or other_name(value):
             return name
-        # Compared without the suffix, or any full name would seem near to any other.
-        hint = suggest(fold(value).partition("execution")[0], spellings.values())
-        hint = hint or f"use {either(dict.fromkeys(spellings.values()))}"
+        hint = nearest_provider(value) or f"use {self.describe()}"
         raise refusal(f"names {shown(value)}, which is not a known provider", hint, Code.UNKNOWN_PROVIDER)
 
-    @cached_property
-    def _spellings(self) -> dict[str, str]:
-        known = (*PROVIDERS.values(), *self.also)
-        return {fold(name): short_name(kind) for kind in known for name in (short_name(kind), kind.provider)}
-
     def describe(self) -> str:
-        return f"{either(PROVIDERS)}, or the full name of one"
+        return f"{either(PROVIDERS)}, or any provider's full name"
+
+
+@cache
+def _spellings(also: tuple[type[StringConfigProviderOptions], ...] = ()) -> dict[str, str]:
+    return {
+        fold(name): short_name(kind)
+        for kind in (*PROVIDERS.values(), *also)
+        for name in (short_name(kind), kind.provider, short_name(kind) + SUFFIX)
+    }
+
+
+def nearest_provider(name: str, cutoff: float = 0.65) -> str | None:
+    """A hint. Names are compared without their suffix, or any full name would seem near to any other."""
+    known = {kind.provider: short for short, kind in PROVIDERS.items()} | {full: full for full in IN_SOME_BUILD}
+    stems = {fold(full.removesuffix(SUFFIX)): offered for full, offered in known.items()} | {x: x for x in PROVIDERS}
+    stem = nearest(fold(name).partition("execution")[0], stems, cutoff)
+    return stem and f"did you mean {stems[stem]}?"
+
+
+def provider_class(name: str) -> type[StringConfigProviderOptions]:
+    """For a name that ProviderName gave."""
+    return PROVIDERS.get(name) or other_provider(name)
+
+
+class Plugins(Table):
+    """A table for each provider that is a plugin, under the provider's name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def _further_option(cls, key: str) -> Option | None:
+        with suppress(ConfigError):
+            return Option(ProviderName().parse(key), Section(PluginSettings), "")
+        return None
+
+    @classmethod
+    def _unknown(cls, key: str, *, with_hint: bool) -> Finding:
+        hint = nearest_provider(key) if with_hint else None
+        return error(Code.UNKNOWN_PROVIDER, key, "is not a known provider", hint or "write [plugins.PROVIDER]")
 
 
 class ProviderList(Items):
@@ -75,6 +118,8 @@ class ProviderList(Items):
 
 class SessionConfig(Table):
     """Everything that sets up a session. `epconfig.load` makes one from a file."""
+
+    model_config = ConfigDict(extra="allow")
 
     version: Annotated[int, FormatVersion()] = FORMAT_VERSION
     """The version of this format."""
@@ -92,7 +137,7 @@ class SessionConfig(Table):
     """Providers that may never be skipped."""
 
     device_id: Count = None
-    """The device of CUDA and TensorRT, where they set none."""
+    """The device of CUDA, both TensorRTs, MIGraphX and ROCm, where they set none."""
 
     cache_dir: Annotated[str | None, Location(Role.FILLS_FOLDER)] = None
     """A folder that makes later starts fast. It keeps the CPU's optimized graph, and TensorRT's engines and timings."""
@@ -102,9 +147,19 @@ class SessionConfig(Table):
 
     # A field here is all that registers a provider.
     tensorrt: TensorRTProviderOptions = Field(default_factory=TensorRTProviderOptions)
+    tensorrt_rtx: TensorRTRTXProviderOptions = Field(default_factory=TensorRTRTXProviderOptions)
     cuda: CUDAProviderOptions = Field(default_factory=CUDAProviderOptions)
+    migraphx: MIGraphXProviderOptions = Field(default_factory=MIGraphXProviderOptions)
+    rocm: ROCmProviderOptions = Field(default_factory=ROCmProviderOptions)
+    directml: DirectMLProviderOptions = Field(default_factory=DirectMLProviderOptions)
+    coreml: CoreMLProviderOptions = Field(default_factory=CoreMLProviderOptions)
+    openvino: OpenVINOProviderOptions = Field(default_factory=OpenVINOProviderOptions)
+    qnn: QNNProviderOptions = Field(default_factory=QNNProviderOptions)
     webgpu: WebGPUProviderOptions = Field(default_factory=WebGPUProviderOptions)
+    xnnpack: XNNPACKProviderOptions = Field(default_factory=XNNPACKProviderOptions)
     cpu: CPUProviderOptions = Field(default_factory=CPUProviderOptions)
+
+    plugins: Plugins = Field(default_factory=Plugins)
 
     session: SessionSettings = Field(default_factory=SessionSettings)
 
@@ -115,9 +170,17 @@ class SessionConfig(Table):
     """The arena that they can share on the device of CUDA and TensorRT."""
 
     shapes: Annotated[dict[str, ShapeProfile], Shapes()] = Field(default_factory=dict)
-    """The range of shapes of each dynamic input, for TensorRT."""
+    """The range of shapes of each dynamic input, for TensorRT and TensorRT RTX."""
 
     _provenance: Provenance = PrivateAttr(default_factory=Provenance)
+
+    @classmethod
+    def _further_option(cls, key: str) -> Option | None:
+        """The table of a provider that goes by its full name."""
+        if name := _spellings().get(fold(key)):
+            return options_of(cls)[name]
+        name = other_name(key)
+        return Option(name, Section(other_provider(name)), "") if name else None
 
     def _remember(self, values: Mapping[str, Any]) -> None:
         for name in PROVIDERS:

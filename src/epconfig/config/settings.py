@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 from epconfig.config.source import KeyPath
@@ -45,6 +46,8 @@ class Setting:
         kind = self.option.kind
         if self.option.location is None or self.value == "":
             return []
+        if self.option.location.is_searched_for and PureWindowsPath(self.value).name == self.value:
+            return []
         return kind.split(self.value) if isinstance(kind, Items) else [str(self.value)]
 
     @property
@@ -53,7 +56,7 @@ class Setting:
         return bool(self.paths) and self.checked and not self.relative_to
 
     def is_on(self, neighbour: str) -> bool:
-        return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False")
+        return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False", "off")
 
 
 def settings_in(table: Table, *prefix: str, implied: Mapping[str, Any] | None = None) -> Iterator[Setting]:
@@ -102,7 +105,7 @@ class Place:
 def places_in(settings: Sequence[Setting], model_path: str | None) -> list[Place]:
     """Every path that the settings make onnxruntime read or write, the model aside."""
     used = {
-        setting.option.name: (setting, location.role)
+        setting.key: (setting, location.role)
         for setting in settings
         if (location := setting.option.location)
         and setting.paths
@@ -110,12 +113,14 @@ def places_in(settings: Sequence[Setting], model_path: str | None) -> list[Place
         and (location.when is None or setting.is_on(location.when))
     }
 
+    by_name = {setting.option.name: (setting, role) for setting, role in used.values()}
+
     def folder_of(names: Iterable[str]) -> str:
         for name in names:
             if name == "model":
                 return os.path.dirname(model_path or "")
-            if name in used:
-                return next(places(*used[name])).folder
+            if name in by_name:
+                return next(places(*by_name[name])).folder
         return ""
 
     def places(setting: Setting, role: Role) -> Iterator[Place]:

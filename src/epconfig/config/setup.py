@@ -7,17 +7,21 @@ from functools import cached_property
 from typing import TypeVar
 
 from epconfig.config.provenance import Provenance
-from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
+from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of, provider_class
 from epconfig.config.settings import Place, Setting, places_in, settings_in
 from epconfig.options.arena import ArenaSettings
+from epconfig.options.plugin import PluginSettings
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, profile_keys, short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import BOUNDS, ShapeProfile, profile_text
+from epconfig.options.table import given
 from epconfig.options.tensorrt import CALIBRATION_TABLE, TensorRTCache, TensorRTProviderOptions, unclaimed_caches
 
 AnyProvider = TypeVar("AnyProvider", bound=StringConfigProviderOptions)
 
 CPU_ARENA, CUDA_ARENA = "cpu_arena", "cuda_arena"
+PLUGINS = "plugins"
+_AS_INSTALLED = PluginSettings()
 
 
 @dataclass(frozen=True)
@@ -40,22 +44,26 @@ class Setup:
     """By the name of the table."""
     cache_dir: str | None = None
     cpus_shared_by: int | None = None
+    plugins: dict[str, PluginSettings] = field(default_factory=dict)
+    """By the provider's name in a file."""
 
     @classmethod
     def of(cls, config: SessionConfig, refused: Iterable[str] = ()) -> "Setup":
+        tables = {name: getattr(config, name) for name in PROVIDERS} | (config.model_extra or {})
         return cls(
-            providers=tuple(getattr(config, name) for name in config.providers),
+            providers=tuple(tables.get(name) or provider_class(name)() for name in config.providers),
             require=tuple(config.require),
             session=config.session,
             shapes=config.shapes,
             model=config.model,
             onnxruntime=config.onnxruntime,
             provenance=provenance_of(config),
-            unlisted=tuple(getattr(config, name) for name in PROVIDERS if name not in config.providers),
+            unlisted=tuple(table for name, table in tables.items() if name not in config.providers),
             refused=frozenset(refused),
             arenas={CPU_ARENA: config.cpu_arena, CUDA_ARENA: config.cuda_arena},
             cache_dir=config.cache_dir,
             cpus_shared_by=config.cpus_shared_by,
+            plugins=given(config.plugins),
         )
 
     @cached_property
@@ -80,6 +88,11 @@ class Setup:
         """A provider's options, listed or not."""
         return next((provider for provider in (*self.providers, *self.unlisted) if isinstance(provider, kind)), None)
 
+    def plugin_of(self, provider: StringConfigProviderOptions) -> tuple[str, PluginSettings]:
+        """The provider's table among the plugins, with its key."""
+        name = provider.provider if provider.provider in self.plugins else short_name(provider)
+        return f"{PLUGINS}.{name}", self.plugins.get(name, _AS_INSTALLED)
+
     def knows_table(self, name: str) -> bool:
         return not any(key.partition(".")[0] == name for key in self.refused)
 
@@ -89,13 +102,19 @@ class Setup:
 
     def settings(self, *, unlisted: bool = False) -> list[Setting]:
         tables = (*self.names, "session", *self.arenas)
-        return self._settings if unlisted else [setting for setting in self._settings if setting.path[0] in tables]
+        plugins = [self.plugin_of(provider)[0] for provider in self.providers] if self.plugins else ()
+        return [
+            each for each in self._settings if unlisted or each.path[0] in tables or ".".join(each.path[:2]) in plugins
+        ]
 
     @cached_property
     def _settings(self) -> list[Setting]:
         tables = {**self.tables, "session": self.session, **self.arenas}
         implied = dict.fromkeys((cache.switch for cache in self.tensorrt_caches), True)
-        return [setting for name, table in tables.items() for setting in settings_in(table, name, implied=implied)]
+        return [
+            *(setting for name, table in tables.items() for setting in settings_in(table, name, implied=implied)),
+            *(setting for name, table in self.plugins.items() for setting in settings_in(table, PLUGINS, name)),
+        ]
 
     @cached_property
     def tensorrt_caches(self) -> tuple[TensorRTCache, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 from epconfig.config.source import KeyPath, Origin, is_table
 from epconfig.errors import Finding
 from epconfig.options.kinds import Kind
-from epconfig.options.table import Named, Section, Table, duplicate, given, option_name, options_of
+from epconfig.options.table import Named, Section, Table, duplicate, given, option_name, option_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _entries(kind: Section | Named, table: Mapping[str, Any]) -> Iterator[tuple[
     else:
         for key, value in table.items():
             name = option_name(kind.table, str(key))
-            yield name or str(key), options_of(kind.table)[name].kind if name else None, (key,), value
+            yield name or str(key), option_of(kind.table, name).kind if name else None, (key,), value
 
 
 def overlay(lower: Node, upper: Node) -> Node:

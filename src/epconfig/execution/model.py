@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from epconfig.codes import Code
-from epconfig.config.schema import PROVIDERS, ProviderName
+from epconfig.config.schema import ProviderName, provider_class
 from epconfig.errors import BindingError, ConfigError, error, under
 from epconfig.execution.run_options import RunOptions
 from epconfig.model.data import ModelLike, as_model
@@ -141,7 +141,7 @@ def _factory(backend: SessionFactory | str, config: str | Mapping[str, Any] | No
     try:
         key = ProviderName().parse(backend)
         options = json.loads(config.strip() or "{}", object_pairs_hook=_unique) if isinstance(config, str) else config
-        provider = build(PROVIDERS[key], {} if options is None else options)
+        provider = build(provider_class(key), {} if options is None else options)
     except ConfigError as refused:
         raise ConfigError(under(key, refused.findings)) from None
     except (ValueError, RecursionError) as failure:

@@ -20,9 +20,9 @@ from epconfig.model.ports import Port, Shape
 from epconfig.model.variables import VariableProfile
 from epconfig.options.entries import EXTERNAL_DATA_FOLDER
 from epconfig.options.names import either
-from epconfig.options.provider import capture_switch
+from epconfig.options.provider import capture_switch, entry_prefix
 from epconfig.options.tensorrt import TensorRTProviderOptions
-from epconfig.runtime import forks, webgpu
+from epconfig.runtime import forks
 from epconfig.runtime.failures import cause_of
 from epconfig.runtime.installed import VERSION, onnxruntime
 from epconfig.runtime.memory import AllocatorType, Device, memory_infos
@@ -171,6 +171,6 @@ def _capturing_provider(session: Any) -> str | None:
     for provider in session.get_providers():
         if switch := switches.get(provider):
             option = session.get_provider_options()[provider].get(switch)
-            if (option or entry_of(session, webgpu.ENTRY_PREFIX + switch)) == "1":
+            if (option or entry_of(session, entry_prefix(provider) + switch)) == "1":
                 return str(provider)
     return None

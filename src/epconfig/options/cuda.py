@@ -1,21 +1,19 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.arena import ARENA_STRATEGY
 from epconfig.options.declaration import (
-    Bytes,
     Captures,
     Caution,
     Count,
     Flag,
     IgnoredFrom,
-    MemoryLimit,
     Needs,
-    Pointer,
     Since,
     Tunable,
 )
+from epconfig.options.kernels import KernelProviderOptions
 from epconfig.options.kinds import Choice, Size, Whole
 from epconfig.options.provider import GPUProviderOptions
+from epconfig.options.supply import GPU_WHEEL, Supply
 
 _FALLBACK_SEARCH = Caution(
     "DEFAULT",
@@ -23,7 +21,6 @@ _FALLBACK_SEARCH = Caution(
     "use HEURISTIC for a quick start, or remove it",
 )
 _SEARCHES = Choice(("EXHAUSTIVE", "HEURISTIC", "DEFAULT"))
-_RACING_COPIES = Caution(False, "lets copies race with kernels, which can give wrong results")
 
 ATTENTION_KERNELS = 0b11_0111_1111
 """The bits of sdpa_kernel that stand for a kernel."""
@@ -31,17 +28,12 @@ CUDNN_OPERATORS = frozenset(("Conv", "ConvTranspose", "AveragePool", "BatchNorma
 """Operators whose CUDA kernels call cuDNN. Others do so only for some inputs."""
 
 
-class CUDAProviderOptions(GPUProviderOptions):
+class CUDAProviderOptions(KernelProviderOptions, GPUProviderOptions):
     """Options of the CUDA provider. One that is left unset keeps onnxruntime's default."""
 
     provider: ClassVar[str] = "CUDAExecutionProvider"
     _noun: ClassVar[str] = "a CUDA option"
-
-    gpu_mem_limit: Annotated[Bytes, MemoryLimit()] = None
-    """Most memory that this provider's arena may hold. The CUDA context and other sessions come on top."""
-
-    arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY] = None
-    """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
+    _supply: ClassVar = Supply(wheel=GPU_WHEEL)
 
     cudnn_conv_algo_search: Annotated[str | None, _SEARCHES, _FALLBACK_SEARCH, Tunable("EXHAUSTIVE", "HEURISTIC")] = (
         None
@@ -80,35 +72,8 @@ class CUDAProviderOptions(GPUProviderOptions):
     min_num_runs_before_cuda_graph_capture: Annotated[Count, Since("1.32"), Needs("enable_cuda_graph")] = None
     """Ordinary runs before the one that is recorded. 2 by default."""
 
-    tunable_op_enable: Flag = None
-    """Use the kernels that tuning picked, for operators that have several."""
-
-    tunable_op_tuning_enable: Annotated[Flag, Needs("tunable_op_enable")] = None
-    """Do that tuning while the model runs, which slows the first run of each shape."""
-
-    tunable_op_max_tuning_duration_ms: Annotated[Count, Needs("tunable_op_tuning_enable")] = None
-    """Time allowed for tuning one operator. 0 sets no limit."""
-
-    do_copy_in_default_stream: Annotated[Flag, _RACING_COPIES] = None
-    """Copy on the stream that computes. On by default; off, copies can race with kernels."""
-
     use_ep_level_unified_stream: Flag = None
     """Put all runs on one stream. A user stream, an external allocator and graph capture each imply it."""
-
-    user_compute_stream: Pointer = None
-    """Address of a cudaStream_t to run on, which must outlive the session. 0 means none."""
-
-    has_user_compute_stream: Flag = None
-    """Whether user_compute_stream is set. onnxruntime works it out, so it is never needed."""
-
-    gpu_external_alloc: Annotated[Pointer, Needs("gpu_external_free")] = None
-    """Address of a function that allocates device memory in place of the arena."""
-
-    gpu_external_free: Annotated[Pointer, Needs("gpu_external_alloc")] = None
-    """Address of the function that frees that memory."""
-
-    gpu_external_empty_cache: Annotated[Pointer, Needs("gpu_external_alloc")] = None
-    """Address of a function that makes that allocator give up what it has cached."""
 
     external_data_loader_reading_threads: Annotated[int | None, Whole(0, 64), Since("1.31")] = None
     """Threads that read external weights on their way to the device. 0 turns that loader off."""

@@ -17,6 +17,17 @@ class Since:
 
     version: str
     value: object = None
+    ignored_before: bool = False
+    """Earlier releases pass over it, where most providers refuse a key that they do not know."""
+
+
+@dataclass(frozen=True)
+class Until:
+    """The last release that has the option."""
+
+    version: str
+    instead: str | None = None
+    ignored_after: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,35 @@ class Needs:
 
     def __init__(self, *any_of: str) -> None:
         self.any_of = any_of
+
+
+class Overrides:
+    """While the option is set, these of its table do nothing. With none named, all the others."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
+@dataclass(frozen=True)
+class Excludes:
+    """The option and this one of its table cannot both be on."""
+
+    other: str
+
+
+@dataclass(frozen=True)
+class NotInThePlugin:
+    """Only the provider that is built in reads the option. Its plugin may have a property of load_config for it."""
+
+    property: str | None = None
+
+
+class HoldsPaths:
+    """Text that may have paths inside it, which are sent as written."""
+
+
+class FixesShapes:
+    """The switch that keeps a provider to nodes whose shapes are fixed."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +151,9 @@ class Option:
 
     def mark(self, mark_type: type[Mark]) -> Mark | None:
         return next((mark for mark in self.marks if isinstance(mark, mark_type)), None)
+
+    def all_marks(self, mark_type: type[Mark]) -> list[Mark]:
+        return [mark for mark in self.marks if isinstance(mark, mark_type)]
 
     @property
     def since(self) -> Release:

@@ -28,6 +28,7 @@ from epconfig.options.kinds import (
     Text,
     Verbatim,
     Whole,
+    Word,
     refusal,
     shown,
 )
@@ -189,6 +190,14 @@ _PLACEMENT = [
     _entry("ep.nnapi.partitioning_stop_ops", Verbatim(), "Operator types at which NNAPI stops taking nodes."),
 ]
 
+_DIRECTML = [
+    _flag("ep.dml.disable_graph_fusion", "Run DirectML's nodes one by one, not as compiled graphs."),
+    _flag("ep.dml.enable_graph_capture", "Record a run on DirectML and replay it. Buffers must then stay in place."),
+    _flag("ep.dml.enable_cpu_sync_spinning", "Wait for DirectML busily, which costs a CPU and saves latency."),
+    _flag("ep.dml.disable_memory_arena", "Give DirectML's freed memory back at once."),
+    _entry("ep.dml.enable_graph_serialization", Word(), "Pass DirectML's graphs through their file format, to debug."),
+]
+
 _OPTIMIZATION = [
     # The header says commas, but onnxruntime splits at semicolons.
     _entry(DISABLED_OPTIMIZERS, Joined(Text(), ";,"), "Graph optimizers to leave out."),
@@ -262,7 +271,10 @@ _CONTEXT_MODELS = [
 
 ENTRIES = {
     option.name: option
-    for group in (_THREADS, _MEMORY, _LOADING, _SAVING_MODELS, _PLACEMENT, _OPTIMIZATION, _KERNELS, _CONTEXT_MODELS)
+    for group in (
+        *(_THREADS, _MEMORY, _LOADING, _SAVING_MODELS, _PLACEMENT),
+        *(_OPTIMIZATION, _KERNELS, _DIRECTML, _CONTEXT_MODELS),
+    )
     for option in group
 }
 

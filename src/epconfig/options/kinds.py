@@ -105,6 +105,13 @@ class Boolean(Kind):
         return "true or false"
 
 
+class Word(Boolean):
+    """A boolean that onnxruntime takes only as the word, in a place where others are 1 or 0."""
+
+    def parse(self, value: Any) -> Any:
+        return str(super().parse(value)).lower()
+
+
 @dataclass(frozen=True)
 class Whole(Kind):
     """An integer within a range."""
@@ -144,6 +151,19 @@ class Whole(Kind):
 
     def _unreadable(self, value: object) -> ConfigError:
         return refusal(f"must be a whole number, not {shown(value)}")
+
+
+@dataclass(frozen=True)
+class OneOfNumbers(Whole):
+    numbers: tuple[int, ...] = ()
+
+    def parse(self, value: Any) -> int:
+        if (number := super().parse(value)) not in self.numbers:
+            raise refusal(f"must be {self.describe()}, not {shown(value)}")
+        return number
+
+    def describe(self) -> str:
+        return either(map(str, self.numbers))
 
 
 @dataclass(frozen=True)
@@ -239,6 +259,8 @@ class Location(Text):
     role: Role
     when: str | None = None
     """An option of the same table. While it is off, the path is only something to start other paths at."""
+    is_searched_for: bool = False
+    """The provider looks for a name with no folder among its own files, so such a name is no path."""
 
     def parse(self, value: Any) -> str:
         return super().parse(os.fspath(value) if isinstance(value, os.PathLike) else value)

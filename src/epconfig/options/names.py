@@ -13,11 +13,16 @@ def fold(name: str) -> str:
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
     """A hint that offers the known name nearest to `name`, if one is near."""
+    found = nearest(name, known, cutoff)
+    return found and f"did you mean {found}?"
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float) -> str | None:
     spellings = {fold(candidate): candidate for candidate in known}
     typed = fold(name[:_LONGEST_NAME])
     lacks_prefix = [folded for folded in spellings if folded.endswith((f"_{typed}", f".{typed}"))]
-    nearest = lacks_prefix or difflib.get_close_matches(typed, spellings, n=1, cutoff=cutoff)
-    return f"did you mean {spellings[nearest[0]]}?" if nearest else None
+    close = lacks_prefix or difflib.get_close_matches(typed, spellings, n=1, cutoff=cutoff)
+    return spellings[close[0]] if close else None
 
 
 def either(names: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field, PrivateAttr
 
@@ -13,10 +13,24 @@ from epconfig.errors import ConfigError, Finding, error, under
 from epconfig.options.declaration import Captures
 from epconfig.options.kinds import Verbatim, Whole, shown
 from epconfig.options.names import fold
+from epconfig.options.supply import NoDevice, Supply
 from epconfig.options.table import Named, Table, assign, duplicate, given, option_name, options_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+SUFFIX = "ExecutionProvider"
+IN_WORDS = {True: "true", False: "false"}
+ONE_AT_A_TIME = {"enable_mem_pattern": False, "execution_mode": "sequential"}
+
+
+class OfferedDevice(NamedTuple):
+    """A device that a plugin can run on."""
+
+    type: str
+    """cpu, gpu or npu."""
+    metadata: Mapping[str, str]
 
 
 class StringConfigProviderOptions(Table):
@@ -25,15 +39,27 @@ class StringConfigProviderOptions(Table):
     provider: ClassVar[str]
     """onnxruntime's name for the provider."""
 
+    _short_name: ClassVar[str | None] = None
+    """What a config file calls it, where that is not the start of onnxruntime's name."""
+    _supply: ClassVar[Supply] = Supply()
+    _no_device: ClassVar[NoDevice | None] = None
     _spelling: ClassVar[Mapping[bool, str]] = {True: "1", False: "0"}
     _unsettable: ClassVar[Mapping[str, str]] = {}
     """Keys that onnxruntime reports but that Python cannot set, each with what to do instead."""
     _profile_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that take the min, opt and max of `shapes`."""
-    _plugin: ClassVar[str | None] = None
-    """The Python module that supplies the provider to a build without it."""
     _forced: ClassVar[Mapping[str, object]] = {}
     """Session settings that onnxruntime changes to these values when the provider loads."""
+    _rivals: ClassVar[tuple[str, ...]] = ()
+    """Providers that onnxruntime refuses to have in one list with it."""
+    _compiles: ClassVar[bool] = False
+    """It turns the nodes that it takes into a program of its own, which onnxruntime cannot save."""
+    _fixes_shapes: ClassVar[bool] = False
+    """It takes only nodes whose shapes are fixed."""
+    _reads_entries: ClassVar[bool] = False
+    """Built in, it can take its options from session entries, and then passes over the map that Python gives it."""
+    _loads_late: ClassVar[bool] = False
+    """It joins a session even where its libraries or its device are missing, and then takes no node."""
 
     unchecked: Annotated[dict[str, bool | str], Named(Verbatim())] = Field(default_factory=dict)
     """Keys that epconfig does not know, sent exactly as written."""
@@ -103,6 +129,13 @@ class StringConfigProviderOptions(Table):
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) or (isinstance(other, type(self)) and self.to_native() == other.to_native())
 
+    def _suits(self, device: OfferedDevice) -> bool:
+        """Whether the options allow this device of the provider's plugin."""
+        return True
+
+    def _prefers(self, device: OfferedDevice) -> bool:
+        return device.type != "cpu"
+
     def _add_all(self, values: Mapping[str, object]) -> None:
         names = {option_name(type(self), key) for key in values}
         kept = {key: value for key, value in self.unchecked.items() if key not in names}
@@ -140,7 +173,7 @@ class StringConfigProviderOptions(Table):
         unchecked = values.get("unchecked")
         keys = unchecked.keys() & cls._native_options() if isinstance(unchecked, Mapping) else ()
         findings = [duplicate(key) for key in sorted(keys) if key in values]
-        if "device_id" in keys and "device_id" not in values:
+        if "device_id" in keys and "device_id" not in values and issubclass(cls, NumberedDeviceOptions):
             findings.append(error(Code.INVALID_VALUE, "device_id", "cannot go unchecked", "set it as an option"))
         return under("unchecked", findings)
 
@@ -160,13 +193,13 @@ class StringConfigProviderOptions(Table):
         return copy
 
 
-class GPUProviderOptions(StringConfigProviderOptions):
-    """A provider that runs on one numbered CUDA device."""
+class NumberedDeviceOptions(StringConfigProviderOptions):
+    """A provider that runs on one numbered GPU, and that the top-level device_id reaches."""
 
     _positional: ClassVar = ("device_id",)
 
     device_id: Annotated[int, Whole()] = 0
-    """The GPU to run on, counted among those that CUDA_VISIBLE_DEVICES leaves visible."""
+    """The GPU to run on, counted among those that CUDA_VISIBLE_DEVICES (HIP_ for AMD) leaves visible."""
 
     if TYPE_CHECKING:
 
@@ -177,14 +210,18 @@ class GPUProviderOptions(StringConfigProviderOptions):
         return MappingProxyType({"device_id": str(self.device_id), **super().options})
 
 
+class GPUProviderOptions(NumberedDeviceOptions):
+    """One whose GPU is a CUDA device."""
+
+
 def short_name(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> str:
     """What a config file calls the provider and its table."""
-    return provider.provider.removesuffix("ExecutionProvider").lower()
+    return provider._short_name or provider.provider.removesuffix(SUFFIX).lower()
 
 
 def offer_device(provider: StringConfigProviderOptions, device_id: int) -> None:
     """Put a GPU provider on a device, unless it has chosen its own. A later offer replaces this one."""
-    if isinstance(provider, GPUProviderOptions) and "device_id" not in provider.model_fields_set:
+    if isinstance(provider, NumberedDeviceOptions) and "device_id" not in provider.model_fields_set:
         provider.__dict__["device_id"] = device_id
 
 
@@ -193,8 +230,13 @@ def profile_keys(provider: StringConfigProviderOptions) -> tuple[str, ...]:
     return provider._profile_keys
 
 
-def plugin_module(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> str | None:
-    return provider._plugin
+def supply_of(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> Supply:
+    return provider._supply
+
+
+def entry_prefix(provider: str) -> str:
+    """Of the session entries that stand for the options of the provider with that full name."""
+    return f"ep.{provider.lower()}."
 
 
 def forced_settings(provider: StringConfigProviderOptions) -> Mapping[str, object]:

@@ -68,6 +68,12 @@ class Table(BaseModel, metaclass=_TableType):
                 values[name] = value
         values = {name: value for name, value in values.items() if value is not None}
         findings += cls._clashes(values)
+        further = {}
+        for name in [name for name in values if name not in options_of(cls)]:
+            try:
+                further[name] = option_of(cls, name).kind.parse(values.pop(name))
+            except ConfigError as refused:
+                findings += under(name, refused.findings)
         try:
             table = validate_fields(values)
         except ValidationError as invalid:
@@ -76,8 +82,15 @@ class Table(BaseModel, metaclass=_TableType):
             raise ConfigError(findings + refused.findings) from None
         if findings:
             raise ConfigError(findings)
+        if further:
+            table.__pydantic_extra__.update(further)
         table._remember(values)
         return table
+
+    @classmethod
+    def _further_option(cls, key: str) -> Option | None:
+        """The option that `key` spells, of those that no field declares. Its table must allow pydantic's extras."""
+        return None
 
     @classmethod
     def _unknown(cls, key: str, *, with_hint: bool) -> Finding:
@@ -119,7 +132,9 @@ class Table(BaseModel, metaclass=_TableType):
         setattr(self, name, None)
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and self.__dict__ == other.__dict__
+        if not isinstance(other, Table) or type(self) is not type(other):
+            return False
+        return (self.__dict__, self.model_extra) == (other.__dict__, other.model_extra)
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         return iter(given(self).items())
@@ -238,12 +253,20 @@ def _default(field: Any) -> Any:
 def option_name(table: type[Table], key: str) -> str | None:
     """The declared name that `key` is a spelling of."""
     spellings = _spellings(table)
-    return spellings.get(key) or spellings.get(fold(key))
+    if name := spellings.get(key) or spellings.get(fold(key)):
+        return name
+    further = table._further_option(key)
+    return further.name if further else None
+
+
+def option_of(table: type[Table], name: str) -> Option:
+    """`name` is one that option_name() gave."""
+    return options_of(table).get(name) or table._further_option(name) or options_of(table)[name]
 
 
 def given(table: Table) -> dict[str, Any]:
     """The values that were set, as against those left to onnxruntime."""
-    return {name: table.__dict__[name] for name in table._given_names()}
+    return {name: table.__dict__[name] for name in table._given_names()} | (table.__pydantic_extra__ or {})
 
 
 def flattened(table: Table | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -285,7 +308,8 @@ def assign(table: Table, changes: Mapping[str, Any]) -> None:
     """Set all of `changes`, or raise and set none. None unsets an option."""
     changes = {option_name(type(table), key) or key: value for key, value in changes.items()}
     candidate = build(type(table), given(table) | changes)
-    for name in changes:
+    object.__setattr__(table, "__pydantic_extra__", candidate.__pydantic_extra__)
+    for name in changes.keys() & candidate.__dict__.keys():
         table.__dict__[name] = candidate.__dict__[name]
         table.model_fields_set.discard(name)
     table.model_fields_set.update(changes.keys() & candidate.model_fields_set)

@@ -17,14 +17,15 @@ from epconfig.options.declaration import (
     Tunable,
 )
 from epconfig.options.kinds import Choice, Joined, Location, Pattern, Role, Text, Whole
-from epconfig.options.provider import GPUProviderOptions
+from epconfig.options.provider import IN_WORDS, GPUProviderOptions
 from epconfig.options.shapes import BOUNDS, PROFILE_TEXT
+from epconfig.options.supply import GPU_WHEEL, Supply
 
 _TACTIC = Pattern(
     r"(?i)[+-](CUBLAS|CUBLAS_?LT|CUDNN|EDGE_MASK_CONVOLUTIONS|JIT_CONVOLUTIONS)",
     "+ or - followed by CUBLAS, CUBLAS_LT, CUDNN, EDGE_MASK_CONVOLUTIONS or JIT_CONVOLUTIONS",
 )
-_OP_TYPES = Joined(Pattern(r"[\w.:-]+", "a list of operator types, such as NonZero"))
+OP_TYPES = Joined(Pattern(r"[\w.:-]+", "a list of operator types, such as NonZero"))
 _PREVIEW_FEATURES = Joined(Choice(("ALIASED_PLUGIN_IO_10_03",)))
 
 _WITH_ENGINE_CACHE = Needs("trt_engine_cache_enable", "trt_dump_ep_context_model")
@@ -41,7 +42,9 @@ class TensorRTProviderOptions(GPUProviderOptions):
     provider: ClassVar[str] = "TensorrtExecutionProvider"
     _noun: ClassVar[str] = "a TensorRT option"
     # Python's TensorRT parser refuses "1" and "0".
-    _spelling: ClassVar = {True: "true", False: "false"}
+    _spelling: ClassVar = IN_WORDS
+    _supply: ClassVar = Supply(wheel=GPU_WHEEL)
+    _compiles: ClassVar = True
     _profile_keys: ClassVar = tuple(f"trt_profile_{bound}_shapes" for bound in BOUNDS)
     _unsettable: ClassVar = {
         "has_user_compute_stream": "set user_compute_stream alone",
@@ -111,7 +114,7 @@ class TensorRTProviderOptions(GPUProviderOptions):
     trt_min_subgraph_size: Annotated[int | None, Whole(1)] = None
     """A part with fewer nodes than this goes to the next provider. 1 by default."""
 
-    trt_op_types_to_exclude: Annotated[str | None, _OP_TYPES, Since("1.21")] = None
+    trt_op_types_to_exclude: Annotated[str | None, OP_TYPES, Since("1.21")] = None
     """Operator types to leave to the next provider. Letter case matters."""
 
     trt_profile_min_shapes: Annotated[str | None, PROFILE_TEXT] = None

@@ -1,9 +1,9 @@
-from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 from epconfig.options.declaration import Bytes, Captures, Caution, Count, Flag, Needs, Pointer, ProcessWide, Tunable
 from epconfig.options.kinds import Choice, Joined, Text, Whole
-from epconfig.options.provider import StringConfigProviderOptions
+from epconfig.options.provider import ONE_AT_A_TIME, StringConfigProviderOptions
+from epconfig.options.supply import NoDevice, Supply
 
 _CacheMode = Annotated[str | None, Choice(("disabled", "lazyRelease", "simple", "bucket")), ProcessWide()]
 _PIX_BUILD = Caution(True, "makes creation fail, except in a build that was made for PIX")
@@ -14,8 +14,14 @@ class WebGPUProviderOptions(StringConfigProviderOptions):
 
     provider: ClassVar[str] = "WebGpuExecutionProvider"
     _noun: ClassVar[str] = "a WebGPU option"
-    _plugin: ClassVar[str | None] = "onnxruntime_ep_webgpu"
-    _forced: ClassVar[Mapping[str, object]] = {"enable_mem_pattern": False, "execution_mode": "sequential"}
+    _supply: ClassVar = Supply(plugin="onnxruntime_ep_webgpu", registered_as="epconfig.webgpu")
+    _forced: ClassVar = ONE_AT_A_TIME
+    _reads_entries: ClassVar = True
+    _no_device: ClassVar = NoDevice(
+        "Failed to get a WebGPU adapter",
+        "WebGPU finds no GPU that it can use",
+        "install the GPU's driver and, on Linux, the Vulkan loader (libvulkan.so.1)",
+    )
 
     preferredLayout: Annotated[str | None, Choice(("NHWC", "NCHW")), Tunable("NHWC", "NCHW")] = None
     """The layout of convolutions. NHWC by default."""

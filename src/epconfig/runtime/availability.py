@@ -5,41 +5,39 @@ get_available_providers() lists what was compiled in, whatever libraries and car
 
 import ctypes
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from epconfig.codes import Code
 from epconfig.config.settings import Place
+from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
+from epconfig.options.openvino import OpenVINOProviderOptions
+from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name, supply_of
+from epconfig.options.supply import FIRST_WITH_PLUGINS
 from epconfig.options.webgpu import WebGPUProviderOptions
-from epconfig.runtime import libraries, nvidia, plugins, webgpu
-from epconfig.runtime.installed import PACKAGE, VERSION, onnxruntime
-from epconfig.runtime.obstacle import Obstacle
+from epconfig.runtime import libraries, nvidia, openvino, plugins, webgpu
+from epconfig.runtime.installed import PACKAGE, RELEASE, VERSION, onnxruntime
+from epconfig.runtime.obstacle import Availability, Obstacle
 
 NOT_LOADED = Obstacle(
     "onnxruntime could not load its libraries", "install the one that its log on standard error names as missing"
 )
 
 
-@dataclass(frozen=True)
-class Availability:
-    obstacle: Obstacle | None = None
-    devices: int | None = None
-    """How many GPUs it sees. None if it cannot be asked, and then only creating a session will tell."""
-
-
-def probe(provider: StringConfigProviderOptions) -> Availability:
+def probe(provider: StringConfigProviderOptions, setup: Setup) -> Availability:
     if isinstance(provider, WebGPUProviderOptions) and (obstacle := webgpu.forked_obstacle()):
         return Availability(obstacle)
-    if obstacle := plugins.register(provider):
-        return Availability(obstacle)
+    if (device := plugins.device_for(provider, setup)) is not None:
+        return Availability(device if isinstance(device, Obstacle) else None)
     if provider.provider not in onnxruntime.get_available_providers():
         return Availability(_not_built(provider))
+    if isinstance(provider, OpenVINOProviderOptions):
+        return openvino.probe(provider, setup)
     if not isinstance(provider, GPUProviderOptions):
         return Availability()
     if os.environ.get(switch := f"ORT_{short_name(provider).upper()}_UNAVAILABLE"):
@@ -80,8 +78,11 @@ def obstacle_in(
     gpus = [provider for provider in providers if isinstance(provider, GPUProviderOptions)]
     if "install TensorRT libraries" in str(failure):
         return next(((gpu, NOT_LOADED) for gpu in gpus if short_name(gpu) == "tensorrt"), None)
-    if "Failed to get a WebGPU adapter" in str(failure):
-        return next(((each, webgpu.NO_ADAPTER) for each in providers if isinstance(each, WebGPUProviderOptions)), None)
+    for provider in providers:
+        if provider._no_device and re.search(provider._no_device.sign, str(failure)):
+            return provider, Obstacle(provider._no_device.reason, provider._no_device.fix)
+        if f"Failed to add provider of type '{provider.provider}'" in str(failure):
+            return provider, NOT_LOADED
     status = re.search(r"CUDA failure (\d+):", str(failure))
     if gpus and status and int(status[1]) in (nvidia.NO_DEVICE, nvidia.NO_DRIVER):
         return gpus[0], nvidia.from_status(int(status[1]))
@@ -102,12 +103,21 @@ def unloadable_libraries(places: Iterable[Place]) -> Iterator[Finding]:
 def _not_built(provider: StringConfigProviderOptions) -> Obstacle:
     from epconfig.runtime import wheels
 
-    reason, installed = f"this build of onnxruntime {VERSION} does not have it", wheels.installed_wheels()
-    if not isinstance(provider, GPUProviderOptions):
-        return Obstacle(reason, "install a build that has it")
-    clash = wheels.clash(installed)
-    cause = f"; {clash.reason}" if clash else f", as {wheels.GPU_WHEEL} does"
-    return Obstacle(reason + cause, wheels.reinstalling(installed, keep=wheels.GPU_WHEEL))
+    supply, reason = supply_of(provider), f"this build of onnxruntime {VERSION} does not have it"
+    if supply.system not in (None, platform.system().replace("Darwin", "macOS")):
+        return Obstacle(f"it is only for {supply.system}", "run it there")
+    if supply.wheel:
+        installed = wheels.installed_wheels()
+        clash = wheels.clash(installed)
+        cause = f"; {clash.reason}" if clash else f", as {supply.wheel} does"
+        return Obstacle(reason + cause, wheels.reinstalling(installed, keep=supply.wheel))
+    if supply.plugin_package:
+        # Some plugins ask for the CPU's wheel, which would overwrite the build that is installed.
+        fix = f"run `pip install {'--no-deps ' * supply.asks_for_a_wheel}{supply.plugin_package}`"
+        if RELEASE < FIRST_WITH_PLUGINS:
+            return Obstacle(f"{reason}, and takes no plugins", f"upgrade onnxruntime, and {fix}")
+        return Obstacle("its plugin is not installed", fix)
+    return Obstacle(reason, supply.advice)
 
 
 def _unloadable(failure: OSError, files: list[Path]) -> Obstacle | None:

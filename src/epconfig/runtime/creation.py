@@ -20,11 +20,12 @@ from epconfig.options.cuda import CUDAProviderOptions
 from epconfig.options.entries import SAVED_DATA_FILE
 from epconfig.options.releases import releases_in
 from epconfig.runtime import forks, plugins
+from epconfig.runtime.absence import obstacle_shown_by, takes_a_tiny_model
 from epconfig.runtime.arenas import share_arenas
 from epconfig.runtime.availability import NOT_LOADED, lacks_cudnn, obstacle_in, prepare, unloadable_libraries
 from epconfig.runtime.failures import explain
 from epconfig.runtime.fallback import Selection
-from epconfig.runtime.installed import RELEASE, VERSION
+from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
 from epconfig.runtime.native import session_arguments
 from epconfig.runtime.outputs import guarded_outputs, make_folders
 from epconfig.runtime.processors import allowed_processors
@@ -76,15 +77,17 @@ def attempt(selection: Selection, inspection: Inspection, arguments: dict[str, A
     share_arenas(setup)
     with model_source(inspection) as source:
         try:
-            session = Session(source, **arguments)
+            session = Session(source, **plugins.attached(arguments, setup))
         except Exception as failure:
             if unloadable := obstacle_in(failure, setup.providers):
                 selection.skip(*unloadable)
                 raise _Skipped from failure
             raise explain(failure, setup, inspection) from failure
     for provider in setup.providers:
-        if provider.provider not in session.get_providers():
-            selection.skip(provider, NOT_LOADED)
+        if obstacle := obstacle_shown_by(session, provider, setup):
+            selection.skip(provider, obstacle)
+            if provider.provider in session.get_providers():
+                raise _Skipped
     if setup.session.optimized_model_filepath:  # It holds the staging path, which is about to go.
         session.get_session_options().optimized_model_filepath = setup.session.optimized_model_filepath
     session.report = confirm(session, selection)
@@ -107,7 +110,7 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
     setup.provenance.enforce(replace(found, severity="warning") for found in unmade)
     for provider in setup.providers:
         prepare(provider)
-        plugins.register(provider)
+    setup.provenance.enforce(plugins.lost_by_name(setup))
     share_arenas(setup)
     if setup.cache_dir:
         from epconfig.runtime.cache.use import for_another_library
@@ -122,9 +125,11 @@ def verify(setup: Setup, session: Any) -> SessionReport:
     selection = Selection(setup)
     for provider in setup.providers:
         if provider.provider in session.get_providers():
+            if obstacle := obstacle_shown_by(session, provider, setup):
+                selection.skip(provider, obstacle)
             continue
         availability = selection.try_provider(provider)
-        if availability.devices:
+        if availability.devices or (plugins.is_plugin(provider, setup) and takes_a_tiny_model(provider, setup)):
             raise ProviderUnavailableError(
                 f"{provider.provider} can load here, but the session does not have it: either it was not passed on, "
                 "or onnxruntime met an error and retried without it. create() would name that error."
@@ -139,7 +144,10 @@ def verify(setup: Setup, session: Any) -> SessionReport:
 
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
-    yield from check_releases(setup, [RELEASE], unlisted=False)
+    # One config serves many machines. This release has no say over a plugin, or over a provider that it lacks.
+    built_in = tuple(each for each in setup.providers if each.provider in onnxruntime.get_available_providers())
+    here = setup if len(built_in) == len(setup.providers) else replace(setup, providers=built_in)
+    yield from check_releases(here, [RELEASE], unlisted=False)
     yield from fits_the_processors(setup, allowed_processors())
     if setup.onnxruntime and RELEASE not in releases_in(setup.onnxruntime):
         yield warning(Code.UNSUPPORTED_RELEASE, "onnxruntime", f"is {setup.onnxruntime}, but {VERSION} is installed")

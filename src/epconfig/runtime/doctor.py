@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS
 from epconfig.errors import ConfigError, Finding, error, warning
-from epconfig.options.provider import plugin_module
+from epconfig.options.cpu import CPUProviderOptions
+from epconfig.options.provider import StringConfigProviderOptions, supply_of
+from epconfig.options.supply import GPU_WHEEL
 from epconfig.runtime import wheels
 from epconfig.runtime.child import Outcome, run_in_child
 from epconfig.runtime.nvidia import VISIBLE_DEVICES
@@ -35,14 +37,11 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
 
 
-def diagnose(timeout: float, required: Collection[str] = ()) -> Diagnosis:
-    """A provider whose plugin is not installed is left out, unless it is required."""
+def diagnose(timeout: float, required: Collection[str], libraries: Mapping[str, str]) -> Diagnosis:
+    """Providers go by their full names. `libraries` has the plugins that are in no package."""
     diagnosis = Diagnosis(findings=_surroundings())
-    known = [
-        kind.provider
-        for kind in PROVIDERS.values()
-        if not (module := plugin_module(kind)) or find_spec(module) or kind.provider in required
-    ]
+    known = [kind.provider for kind in PROVIDERS.values() if _is_expected(kind)]
+    known = list(dict.fromkeys([*known, *libraries, *sorted(required)]))
     build = run_in_child(f"{_JOBS}:describe_build", timeout=timeout)
     if obstacle := _obstacle_in(build, "importing onnxruntime", wheels.reinstalling(wheels.installed_wheels())):
         diagnosis.findings.append(error(Code.BROKEN_INSTALLATION, "", *obstacle))
@@ -50,11 +49,17 @@ def diagnose(timeout: float, required: Collection[str] = ()) -> Diagnosis:
         return diagnosis
     diagnosis.onnxruntime, built = build.results
     for name in dict.fromkeys(name for name in (*known, *built) if name != _NOT_TRIED):
-        trial = run_in_child(f"{_JOBS}:try_provider", name, timeout=timeout)
+        trial = run_in_child(f"{_JOBS}:try_provider", name, libraries.get(name), timeout=timeout)
         diagnosis.findings += [result for result in trial.results if isinstance(result, Finding)]
         obstacle = _obstacle_in(trial, "running a tiny model", "reinstall its libraries, and check its driver")
         diagnosis.providers.append(Verdict(name, False, *obstacle) if obstacle else Verdict(name, True))
     return diagnosis
+
+
+def _is_expected(kind: type[StringConfigProviderOptions]) -> bool:
+    """Whether its absence from the build needs explaining. That of DirectML on a Linux server does not."""
+    supply = supply_of(kind)
+    return kind is CPUProviderOptions or supply.wheel == GPU_WHEEL or bool(supply.plugin and find_spec(supply.plugin))
 
 
 def _obstacle_in(outcome: Outcome, step: str, usual_fix: str) -> Obstacle | None:

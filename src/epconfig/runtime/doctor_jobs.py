@@ -1,7 +1,7 @@
 """What `doctor` does in its child processes."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -9,28 +9,28 @@ from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS
 from epconfig.errors import Finding, ModelError, warning
 from epconfig.model.tiny import tiny_model
+from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.provider import StringConfigProviderOptions
+from epconfig.options.other import other_name, other_provider
 from epconfig.runtime.availability import lacks_cudnn
 from epconfig.runtime.factory import SessionFactory
 from epconfig.runtime.failures import cause_of
 from epconfig.runtime.installed import VERSION, onnxruntime
 from epconfig.runtime.obstacle import Obstacle
+from epconfig.runtime.plugin_packages import undeclared_plugins
 
 
 def describe_build() -> Iterator[Any]:
     yield VERSION
-    yield onnxruntime.get_available_providers()
+    yield [*onnxruntime.get_available_providers(), *undeclared_plugins()]
 
 
-def try_provider(name: str) -> Iterator[Obstacle | Finding]:
+def try_provider(name: str, library: str | None) -> Iterator[Obstacle | Finding]:
     """Through the factory, so that the reason is the one that a session's report would give."""
-
-    class Other(StringConfigProviderOptions):
-        provider: ClassVar[str] = name
-
-    options = next((kind for kind in PROVIDERS.values() if kind.provider == name), Other)()
-    session = SessionFactory([options] if options == PROVIDERS["cpu"]() else [options, "cpu"]).create(tiny_model())
+    options = next((kind for kind in PROVIDERS.values() if kind.provider == name), other_provider(name))()
+    providers = [options] if isinstance(options, CPUProviderOptions) else [options, CPUProviderOptions()]
+    plugins = {name: {"library": library}} if other_name(name) else {}
+    session = SessionFactory(providers, plugins=plugins).create(tiny_model())
     for skipped in session.report.skipped:
         yield Obstacle(skipped.reason, skipped.fix or "")
         return

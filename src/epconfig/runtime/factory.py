@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from epconfig.checks import check_setup
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
-from epconfig.config.schema import PROVIDERS, ProviderList, ProviderName, SessionConfig
-from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
+from epconfig.config.schema import ProviderList, ProviderName, SessionConfig, provider_class
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, PLUGINS, Setup
 from epconfig.errors import ConfigError, Finding, ModelError, error, under
 from epconfig.model.data import ModelLike, as_model
 from epconfig.options.arena import ArenaSettings
@@ -43,6 +43,7 @@ class SessionFactory:
         cuda_arena: ArenaSettings | Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cpus_shared_by: int | None = None,
+        plugins: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         findings: list[Finding] = []
 
@@ -54,7 +55,7 @@ class SessionFactory:
 
         listed = parse("providers", ProviderList(_Provider()), providers)
         required = parse("require", Items(ProviderName(also=tuple(map(type, listed or ())))), require)
-        tables = {"session": session, "shapes": shapes, CPU_ARENA: cpu_arena, CUDA_ARENA: cuda_arena}
+        tables = {"session": session, "shapes": shapes, PLUGINS: plugins, CPU_ARENA: cpu_arena, CUDA_ARENA: cuda_arena}
         keys = {"providers": "cpu", "model": model, "cache_dir": cache_dir, "cpus_shared_by": cpus_shared_by}
         rest = parse("", Section(SessionConfig), keys | tables)
         if findings:
@@ -150,7 +151,7 @@ class SessionFactory:
 class _Provider(Kind):
     def parse(self, value: Any) -> StringConfigProviderOptions:
         if isinstance(value, str):
-            return PROVIDERS[ProviderName().parse(value)]()
+            return provider_class(ProviderName().parse(value))()
         if not isinstance(value, StringConfigProviderOptions) or not hasattr(value, "provider"):
             hint = "pass an instance such as CUDAProviderOptions(0), or a name"
             raise refusal(f"must hold providers' options, not {shown(value)}", hint)

@@ -19,6 +19,7 @@ from epconfig.runtime.installed import RELEASE, VERSION
 _STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
 _CPP_SIGNATURE = r"[^()\n]{0,300}::[^()\s]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?"
 _CPP_PLACE = rf"\S+\.(?:cc|h|cpp):\d+ (?:{_CPP_SIGNATURE}|\S+) "
+_MAKING_A_PLUGIN = "ProviderFactory::CreateProvider"
 _CUDA_DETAILS = r" ; GPU=.*"
 
 # Messages that are about one setting, but do not name it.
@@ -26,6 +27,7 @@ _PHRASES = {
     "per session threadpools": "session.use_per_session_threads",
     "Memory efficient topological order": "session.execution_order",
     "must have custom WebGPU instance": "webgpu.deviceId",
+    "Unsupported property": "openvino.load_config",
     "contains compiled nodes": "session.optimized_model_filepath",
 }
 
@@ -52,7 +54,7 @@ def refused(key: str, failure: Exception) -> Finding:
 def explain(failure: Exception, setup: Setup, inspection: Inspection) -> EpconfigError:
     """Why a session could not be created."""
     # Setting up providers and thread pools throws these. Work on the model raises onnxruntime's own classes.
-    is_from_options = isinstance(failure, RuntimeError | ValueError | IndexError)
+    is_from_options = isinstance(failure, RuntimeError | ValueError | IndexError) or _MAKING_A_PLUGIN in str(failure)
     key = _key_named_in(str(failure), setup)
     if key is None and not is_from_options:
         try:

@@ -9,8 +9,8 @@ from epconfig.config.provenance import log
 from epconfig.config.setup import Setup
 from epconfig.errors import ProviderUnavailableError, error
 from epconfig.options.provider import GPUProviderOptions, StringConfigProviderOptions, short_name
-from epconfig.runtime.availability import Availability, probe
-from epconfig.runtime.obstacle import Obstacle
+from epconfig.runtime.availability import probe
+from epconfig.runtime.obstacle import Availability, Obstacle
 from epconfig.runtime.report import SkippedProvider
 
 
@@ -38,7 +38,7 @@ class Selection:
 
     def try_provider(self, provider: StringConfigProviderOptions) -> Availability:
         """Skip the provider if it cannot load. Raise if it can, but not on its device."""
-        availability = probe(provider)
+        availability = probe(provider, self.listed)
         if availability.obstacle:
             self.skip(provider, availability.obstacle)
         elif isinstance(provider, GPUProviderOptions) and 0 < (availability.devices or 0) <= provider.device_id:

@@ -11,15 +11,17 @@ from epconfig.model.inspection import Inspection
 from epconfig.options.entries import (
     ENTRIES,
     EXTERNAL_DATA_FOLDER,
+    LONGEST_VALUE,
     RECORD_PLACEMENT,
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
     SHARE_ALLOCATORS,
 )
 from epconfig.options.kinds import Items
+from epconfig.options.provider import entry_prefix
 from epconfig.options.session import NativeEnum, SessionSettings, native_entries
 from epconfig.options.table import Named, given, options_of
-from epconfig.runtime import webgpu
+from epconfig.runtime import plugins
 from epconfig.runtime.failures import refused
 from epconfig.runtime.installed import RELEASE, onnxruntime
 from epconfig.runtime.source import needs_a_file
@@ -76,7 +78,7 @@ def _entries(setup: Setup, inspection: Inspection | None) -> dict[str, str]:
         entries.setdefault(RECORD_PLACEMENT, "1")
     if setup.shared_arenas:
         entries[SHARE_ALLOCATORS] = "1"
-    entries |= webgpu.entries_for(setup)
+    entries |= _options_as_entries(setup)
     if inspection is None:
         return entries
     if saves_onnx(setup) and inspection.data_files:
@@ -84,6 +86,16 @@ def _entries(setup: Setup, inspection: Inspection | None) -> dict[str, str]:
     if inspection.model.content and inspection.data_folder and inspection.data_files and not needs_a_file(inspection):
         entries.setdefault(EXTERNAL_DATA_FOLDER, inspection.data_folder)
     return entries
+
+
+def _options_as_entries(setup: Setup) -> dict[str, str]:
+    return {
+        entry_prefix(provider.provider) + name: text
+        for provider in setup.providers
+        if provider._reads_entries and not plugins.is_plugin(provider, setup)
+        for name, text in setup.native_options(provider).items()
+        if len(text.encode()) <= LONGEST_VALUE.at(RELEASE)  # A longer one still goes in the provider's own map.
+    }
 
 
 def _entries_for_saving(setup: Setup, inspection: Inspection) -> dict[str, str]:

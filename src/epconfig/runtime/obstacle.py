@@ -10,6 +10,12 @@ class Obstacle(NamedTuple):
     fix: str
 
 
+class Availability(NamedTuple):
+    obstacle: Obstacle | None = None
+    devices: int | None = None
+    """How many it sees. None if it cannot be asked, and then only creating a session will tell."""
+
+
 class BrokenInstallationError(ProviderUnavailableError):
     """onnxruntime itself cannot be used. Its arguments are those of an Obstacle."""
 

@@ -13,7 +13,7 @@ from epconfig.options.entries import SHARE_ALLOCATORS
 from epconfig.options.kinds import Boolean, Size, shown
 from epconfig.options.provider import forced_settings
 from epconfig.options.session import native_entries
-from epconfig.runtime import webgpu
+from epconfig.runtime import plugins, webgpu
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.native import native_attributes
 from epconfig.runtime.report import SessionReport
@@ -23,21 +23,23 @@ def confirm(session: Any, selection: Selection) -> SessionReport:
     """Raise if the session differs from the setup. Providers that it lacks must have been skipped already."""
     setup = selection.active
     setup.provenance.enforce(
-        [*_other_providers(session, setup), *_other_options(session, setup), *_other_settings(session, setup)]
+        [*_other_providers(session, selection), *_other_options(session, setup), *_other_settings(session, setup)]
     )
-    setup.provenance.enforce(webgpu.adopt(session, setup))
+    setup.provenance.enforce([*webgpu.adopt(session, setup), *plugins.idle_settings(setup)])
     reported = session.get_provider_options()
     return SessionReport(
         providers=list(session.get_providers()),
         skipped=list(selection.skipped),
         options={name: dict(sorted(reported.get(name, {}).items())) for name in session.get_providers()},
-        placement=_placement(session),
+        placement=placement_of(session),
     )
 
 
-def _other_providers(session: Any, setup: Setup) -> Iterator[Finding]:
+def _other_providers(session: Any, selection: Selection) -> Iterator[Finding]:
+    setup, skipped = selection.active, {skipped.provider for skipped in selection.skipped}
     expected = list(dict.fromkeys([*(provider.provider for provider in setup.providers), CPUProviderOptions.provider]))
-    if (actual := list(session.get_providers())) != expected:
+    idle = {provider.provider for provider in selection.listed.providers if provider._loads_late} & skipped
+    if (actual := [name for name in session.get_providers() if name not in idle]) != expected:
         predicate = f"should give {', '.join(expected)}, but the session has {', '.join(actual)}"
         yield error(Code.NOT_APPLIED, "providers", predicate)
 
@@ -86,7 +88,7 @@ def _meaning(text: str) -> object:
     return text
 
 
-def _placement(session: Any) -> dict[str, int] | None:
+def placement_of(session: Any) -> dict[str, int] | None:
     try:
         subgraphs = session.get_provider_graph_assignment_info()
     except Exception:  # A release before 1.24, or a session that did not record it.

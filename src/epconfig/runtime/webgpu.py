@@ -12,12 +12,6 @@ from epconfig.options.declaration import ProcessWide
 from epconfig.options.table import options_of
 from epconfig.options.webgpu import WebGPUProviderOptions
 from epconfig.runtime.obstacle import Obstacle
-from epconfig.runtime.plugins import is_built_in
-
-ENTRY_PREFIX = "ep.webgpuexecutionprovider."
-NO_ADAPTER = Obstacle(
-    "WebGPU finds no GPU that it can use", "install the GPU's driver and, on Linux, the Vulkan loader (libvulkan.so.1)"
-)
 
 _opened_in: int | None = None
 _opened_with: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
@@ -28,12 +22,6 @@ def forked_obstacle() -> Obstacle | None:
     if _opened_in in (None, os.getpid()):
         return None
     return Obstacle("the parent of this forked process has used it", 'start workers with the "spawn" method')
-
-
-def entries_for(setup: Setup) -> dict[str, str]:
-    """A build that has WebGPU inside it ignores the provider's options, and reads these."""
-    webgpu = setup.listed(WebGPUProviderOptions)
-    return {ENTRY_PREFIX + key: text for key, text in webgpu.options.items()} if webgpu and is_built_in(webgpu) else {}
 
 
 def adopt(session: Any, setup: Setup) -> Iterator[Finding]:

@@ -7,9 +7,8 @@ import sys
 from importlib.metadata import Distribution
 
 from epconfig.options.names import all_of
+from epconfig.options.supply import GPU_WHEEL
 from epconfig.runtime.obstacle import Obstacle
-
-GPU_WHEEL = "onnxruntime-gpu"
 
 # For an installation with no list of its files. Others of such names, like onnxruntime-genai, have their own folders.
 _BUILDS = r"onnxruntime(-(gpu|directml|openvino|qnn|rocm|migraphx|training|silicon|webgpu))?"
@@ -22,7 +21,7 @@ def installed_wheels() -> dict[str, str]:
         for record in sorted(glob.glob("o[nr][nt]*.dist-info", root_dir=site)):
             name = record.partition("-")[0].replace("_", "-").lower()
             files = Distribution.at(os.path.join(site, record)).read_text("RECORD")
-            if re.search(r"(?m)^onnxruntime/", files or "") or re.fullmatch(_BUILDS, name):
+            if re.search(r"(?m)^onnxruntime/", files) if files else re.fullmatch(_BUILDS, name):
                 wheels.setdefault(name, site)
     return wheels
 

@@ -10,7 +10,7 @@ from epconfig.config.editing import without
 from epconfig.config.provenance import Provenance
 from epconfig.config.settings import Setting
 from epconfig.config.setup import Setup
-from epconfig.options.declaration import Needs
+from epconfig.options.declaration import HoldsPaths, Needs, Option
 from epconfig.options.entries import ENTRIES, MINIMAL_BUILD
 from epconfig.options.kinds import Address, Role
 from epconfig.options.provider import StringConfigProviderOptions
@@ -35,12 +35,22 @@ def harmless(setup: Setup) -> Setup:
     kept = without(setup, keys)
     providers = tuple(map(_with_paths_hidden, kept.providers))
     return replace(
-        kept, providers=providers, require=tuple(setup.names), unlisted=(), provenance=Provenance(), cache_dir=None
+        kept,
+        providers=providers,
+        require=tuple(setup.names),
+        unlisted=(),
+        provenance=Provenance(),
+        cache_dir=None,
+        plugins={},
     )
 
 
 def libraries_named(setup: Setup) -> list[str]:
-    return list(dict.fromkeys(place.key for place in setup.places(None) if place.role is Role.LOADS))
+    return [each.key for each in setup.settings() if each.in_effect and each.value and _loads(each.option)]
+
+
+def _loads(option: Option) -> bool:
+    return bool(option.location and option.location.role is Role.LOADS)
 
 
 def _is_unsafe(setting: Setting) -> bool:
@@ -48,7 +58,7 @@ def _is_unsafe(setting: Setting) -> bool:
     if location and location.role in (Role.READS, Role.READS_FOLDER):
         return bool(setting.relative_to) or not all(os.path.isabs(p) and os.path.exists(p) for p in setting.paths)
     is_named = setting.option.name in (*_OF_THE_PROCESS, *_switches())
-    return bool(location) or is_named or isinstance(setting.option.kind, Address)
+    return bool(location or setting.option.mark(HoldsPaths)) or is_named or isinstance(setting.option.kind, Address)
 
 
 def _switches() -> Iterator[str]:
@@ -56,7 +66,7 @@ def _switches() -> Iterator[str]:
     for option in catalogue().values():
         if option.location and option.location.when:
             yield option.location.when
-        if option.location and option.location.role is Role.LOADS and (needs := option.mark(Needs)):
+        if _loads(option) and (needs := option.mark(Needs)):
             yield from needs.any_of
 
 

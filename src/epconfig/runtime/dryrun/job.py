@@ -13,7 +13,7 @@ from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
 from epconfig.config.editing import without
 from epconfig.config.setup import Setup
-from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError
+from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.model.tiny import tiny_model
@@ -22,10 +22,11 @@ from epconfig.options.entries import DISABLE_CPU_FALLBACK, TIED_TO_THE_MODEL
 from epconfig.options.provider import short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.table import build, given
+from epconfig.runtime.availability import probe
 from epconfig.runtime.child import LOG
 from epconfig.runtime.creation import attempt
 from epconfig.runtime.dryrun.placement import cpu_nodes, runs_on_cpu
-from epconfig.runtime.dryrun.stages import Stage
+from epconfig.runtime.dryrun.stages import Stage, has_stand_ins
 from epconfig.runtime.failures import cause_of, native_failure, refused
 from epconfig.runtime.fallback import Selection
 from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
@@ -44,7 +45,7 @@ def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries
     """Yields onnxruntime's version, findings, and each Stage when it is done. Raises if it cannot go on."""
     yield VERSION
     setup = with_threads_counted(setup)
-    _load_providers(setup)
+    setup = yield from _load_providers(setup)
     # The stand-in for TensorRT takes no node, so CUDA and the CPU get work that they would never see.
     is_tensorrt_idle = on_stand_ins and "tensorrt" in setup.names
     setup = yield from _try_options(without(setup, _NEED_EVERY_NODE if is_tensorrt_idle else ()))
@@ -65,12 +66,22 @@ def dry_run(setup: Setup, model: str | None, on_stand_ins: bool, lacks_libraries
     yield Stage.PLACEMENT
 
 
-def _load_providers(setup: Setup) -> None:
+def _load_providers(setup: Setup) -> Generator[Finding, None, Setup]:
+    """Without those that neither this machine nor a stand-in can supply, so that the rest are still tried."""
+    kept = []
     try:
         for provider in setup.providers:
-            Selection(setup).try_provider(provider)
+            if has_stand_ins(provider) or not (obstacle := probe(provider, setup).obstacle):
+                Selection(setup).try_provider(provider)
+                kept.append(provider)
+            else:
+                what = f"how onnxruntime reads the options of {short_name(provider)}, which cannot load here"
+                yield warning(Code.INCONCLUSIVE, "", f"the dry run did not check {what}: {obstacle.reason}")
     except ConfigError as failure:  # The server may have more cards than this machine.
         raise ProviderUnavailableError(str(failure)) from failure
+    if len(kept) < len(setup.providers):
+        setup = without(setup, _NEED_EVERY_NODE)
+    return replace(setup, providers=tuple(kept) or (CPUProviderOptions(),))
 
 
 def _failure_of(setup: Setup, inspection: Inspection) -> Failure | None:

@@ -14,12 +14,11 @@ from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, ProviderUnavailableError, info
 from epconfig.model.inspection import Inspection
-from epconfig.options.provider import GPUProviderOptions
 from epconfig.options.releases import NEWEST, Release, releases_in
 from epconfig.runtime.child import Outcome, run_in_child
 from epconfig.runtime.dryrun import stand_ins
 from epconfig.runtime.dryrun.harmless import harmless, libraries_named
-from epconfig.runtime.dryrun.stages import Stage, inconclusive
+from epconfig.runtime.dryrun.stages import Stage, has_stand_ins, inconclusive
 from epconfig.runtime.libraries import loader_folders
 
 _JOB = "epconfig.runtime.dryrun.job:dry_run"
@@ -69,7 +68,7 @@ class DryRunner(ExitStack):
             arguments = (setup, model, on_stand_ins, lacks_libraries)
             return run_in_child(_JOB, *arguments, timeout=self._timeout, environment=environment)
 
-        devices = [provider.device_id for provider in setup.providers if isinstance(provider, GPUProviderOptions)]
+        devices = [int(provider.options["device_id"]) for provider in setup.providers if has_stand_ins(provider)]
         if not devices or sys.platform != "linux" or any(map(os.path.exists, _CARD_FILES)):
             outcome = run(on_stand_ins=False)
             if not devices or not isinstance(outcome.error, ProviderUnavailableError):

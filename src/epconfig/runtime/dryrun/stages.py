@@ -5,6 +5,8 @@ from enum import Enum
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, warning
+from epconfig.options.provider import StringConfigProviderOptions, supply_of
+from epconfig.options.supply import GPU_WHEEL
 
 
 class Stage(Enum):
@@ -23,3 +25,7 @@ class Stage(Enum):
 def inconclusive(stages: list[Stage], cause: str, hint: str | None = None) -> Finding:
     unchecked = ", or ".join(stage.value for stage in stages)
     return warning(Code.INCONCLUSIVE, "", f"the dry run did not check {unchecked}: {cause}", hint)
+
+
+def has_stand_ins(provider: StringConfigProviderOptions) -> bool:
+    return supply_of(provider).wheel == GPU_WHEEL

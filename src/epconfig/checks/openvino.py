@@ -1,0 +1,36 @@
+"""Rules that are OpenVINO's alone."""
+
+import json
+from collections.abc import Iterator
+
+from epconfig.codes import Code
+from epconfig.config.setup import Setup
+from epconfig.errors import Finding, error, warning
+from epconfig.options.kinds import shown
+from epconfig.options.names import either
+from epconfig.options.openvino import MODES, PRECISIONS, OpenVINOProviderOptions
+
+
+def precision(setup: Setup) -> Iterator[Finding]:
+    openvino = setup.table(OpenVINOProviderOptions)
+    if not openvino or not setup.knows("openvino.device_type", "openvino.device_id"):
+        return
+    if openvino.unchecked.keys() & {"device_type", "device_id"}:
+        return
+    device, _, suffix = (openvino.device_id or openvino.device_type or "CPU").partition("_")
+    kind, chosen = device.partition(".")[0], openvino.precision or suffix
+    if suffix and openvino.precision:
+        hint = f'write device_type = "{device}"'
+        yield error(Code.CONFLICTING_OPTIONS, "openvino.precision", "is also set by the end of device_type", hint)
+    elif chosen and chosen not in PRECISIONS.get(kind, (chosen,)):
+        key = "openvino.device_type" if suffix else "openvino.precision"
+        hint = f"use {either(PRECISIONS[kind])}, or another device_type"
+        yield error(Code.CONFLICTING_OPTIONS, key, f"asks for {chosen}, which OpenVINO refuses on the {kind}", hint)
+
+
+def properties(setup: Setup) -> Iterator[Finding]:
+    openvino, known = setup.table(OpenVINOProviderOptions), (*PRECISIONS, *MODES)
+    for device in json.loads(str(openvino.load_config)) if openvino and openvino.load_config else ():
+        if device not in known:
+            predicate = f"has properties for {shown(device)}, which onnxruntime passes over"
+            yield warning(Code.IGNORED_OPTION, "openvino.load_config", predicate, f"write exactly {either(known)}")

@@ -1,0 +1,49 @@
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import LOSSY_SWITCH, FixesShapes, Flag, Overrides, Since, Tunable
+from epconfig.options.kinds import Choice, Joined, Location, Role
+from epconfig.options.provider import StringConfigProviderOptions
+from epconfig.options.supply import Supply
+
+_NAMED = Since("1.21", ignored_before=True)
+_OLD_FLAGS = ("USE_CPU_ONLY", "USE_CPU_AND_GPU", "ONLY_ALLOW_STATIC_INPUT_SHAPES", "CREATE_MLPROGRAM")
+_STRATEGIES = ("Default", "FastPrediction")
+
+
+class CoreMLProviderOptions(StringConfigProviderOptions):
+    """Options of the Core ML provider, which runs on a Mac's GPU and Neural Engine."""
+
+    provider: ClassVar[str] = "CoreMLExecutionProvider"
+    _noun: ClassVar[str] = "a Core ML option"
+    _supply: ClassVar = Supply(wheel="onnxruntime", system="macOS")
+    _compiles: ClassVar = True
+
+    MLComputeUnits: Annotated[str | None, Choice(("ALL", "CPUOnly", "CPUAndGPU", "CPUAndNeuralEngine")), _NAMED] = None
+    """The hardware that Core ML may use. ALL by default. The Neural Engine computes in float16."""
+
+    ModelFormat: Annotated[str | None, Choice(("NeuralNetwork", "MLProgram")), _NAMED] = None
+    """What the model is converted to. NeuralNetwork is the default; MLProgram has more operators, from macOS 12."""
+
+    RequireStaticInputShapes: Annotated[Flag, _NAMED, FixesShapes()] = None
+    """Leave nodes with dynamic shapes, on which Core ML can be slow, to the next provider."""
+
+    EnableOnSubgraphs: Annotated[Flag, _NAMED] = None
+    """Also take nodes inside If, Loop and Scan."""
+
+    SpecializationStrategy: Annotated[str | None, Choice(_STRATEGIES), _NAMED, Tunable(*_STRATEGIES)] = None
+    """FastPrediction spends start-up time, memory and disk on faster runs."""
+
+    AllowLowPrecisionAccumulationOnGPU: Annotated[Flag, _NAMED, LOSSY_SWITCH] = None
+    """Let the GPU sum in float16, which changes results."""
+
+    ModelCacheDirectory: Annotated[str | None, Location(Role.FILLS_FOLDER), _NAMED] = None
+    """Keep converted models here for the next start. They are found by the model's path, so empty the folder when the
+    model changes."""
+
+    ProfileComputePlan: Annotated[Flag, _NAMED] = None
+    """Log which hardware each operator goes to."""
+
+    flags: Annotated[str | None, Joined(Choice(tuple(f"COREML_FLAG_{x}" for x in _OLD_FLAGS)), "|, "), Overrides()] = (
+        None
+    )
+    """The only way to set anything before onnxruntime 1.21."""

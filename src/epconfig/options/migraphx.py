@@ -1,0 +1,94 @@
+from typing import Annotated, ClassVar
+
+from epconfig.options.arena import ARENA_STRATEGY
+from epconfig.options.declaration import (
+    LOSSY_SWITCH,
+    Bytes,
+    Excludes,
+    Flag,
+    MemoryLimit,
+    Needs,
+    Pointer,
+    Since,
+    Tunable,
+    Until,
+)
+from epconfig.options.kinds import Location, Role
+from epconfig.options.provider import IN_WORDS, NumberedDeviceOptions
+from epconfig.options.supply import NO_AMD_GPU, Supply
+
+_NEW = Since("1.23")
+_QUANTIZING = Needs("migraphx_int8_enable", "migraphx_fp8_enable")
+_BEFORE_THE_CACHE = Until("1.22", instead="migraphx_model_cache_dir")
+
+
+class MIGraphXProviderOptions(NumberedDeviceOptions):
+    """Options of the MIGraphX provider, for AMD's GPUs. An ORT_MIGRAPHX_* variable overrides its option."""
+
+    provider: ClassVar[str] = "MIGraphXExecutionProvider"
+    _noun: ClassVar[str] = "a MIGraphX option"
+    _supply: ClassVar = Supply(advice="install AMD's build of onnxruntime for your version of ROCm")
+    # Up to 1.22, Python's parser refuses "1" and "0".
+    _spelling: ClassVar = IN_WORDS
+    _compiles: ClassVar = True
+    _no_device: ClassVar = NO_AMD_GPU
+
+    migraphx_fp16_enable: Annotated[Flag, LOSSY_SWITCH] = None
+    """Compute in float16. Faster, but results change and large values can overflow."""
+
+    migraphx_bf16_enable: Annotated[Flag, _NEW, Excludes("migraphx_fp16_enable"), LOSSY_SWITCH] = None
+    """Compute in bfloat16. It needs ROCm 6.4.2."""
+
+    migraphx_int8_enable: Flag = None
+    """Quantize to int8, with the scales of the calibration table."""
+
+    migraphx_fp8_enable: Annotated[Flag, _NEW, Excludes("migraphx_int8_enable")] = None
+    """Quantize to float8 in the same way. It needs ROCm 6.4."""
+
+    migraphx_int8_calibration_table_name: Annotated[str | None, Location(Role.READS), _QUANTIZING] = None
+    """That table. Without one, nothing is quantized."""
+
+    migraphx_int8_use_native_calibration_table: Annotated[Flag, _NEW, _QUANTIZING] = None
+    """The table is in TensorRT's text format, not in that of onnxruntime's calibration tool."""
+
+    migraphx_exhaustive_tune: Annotated[Flag, Since("1.20"), Tunable(False, True)] = None
+    """Try every kernel while compiling, which takes far longer."""
+
+    migraphx_model_cache_dir: Annotated[str | None, Location(Role.FILLS_FOLDER), _NEW] = None
+    """Keep compiled models here for the next start, one for each set of input shapes."""
+
+    migraphx_mem_limit: Annotated[Bytes, MemoryLimit(), _NEW] = None
+    """Most memory that this provider's arena may hold."""
+
+    migraphx_arena_extend_strategy: Annotated[str | None, ARENA_STRATEGY, _NEW] = None
+    """How a full arena grows: by doubling (the default), or by just what is asked, which wastes less."""
+
+    migraphx_external_alloc: Annotated[Pointer, _NEW, Needs("migraphx_external_free")] = None
+    """Address of a function that allocates device memory in place of the arena."""
+
+    migraphx_external_free: Annotated[Pointer, _NEW, Needs("migraphx_external_alloc")] = None
+    """Address of the function that frees that memory."""
+
+    migraphx_external_empty_cache: Annotated[Pointer, _NEW, Needs("migraphx_external_alloc")] = None
+    """Address of a function that makes that allocator give up what it has cached."""
+
+    migraphx_use_native_calibration_table: Annotated[
+        Flag, Until("1.22", instead="migraphx_int8_use_native_calibration_table"), _QUANTIZING
+    ] = None
+    """The table is in TensorRT's text format."""
+
+    migraphx_save_compiled_model: Annotated[Flag, _BEFORE_THE_CACHE] = None
+    """Write the compiled model to a file."""
+
+    migraphx_save_model_path: Annotated[
+        str | None, Location(Role.WRITES), _BEFORE_THE_CACHE, Needs("migraphx_save_compiled_model")
+    ] = None
+    """That file."""
+
+    migraphx_load_compiled_model: Annotated[Flag, _BEFORE_THE_CACHE] = None
+    """Read a compiled model in place of compiling."""
+
+    migraphx_load_model_path: Annotated[
+        str | None, Location(Role.READS), _BEFORE_THE_CACHE, Needs("migraphx_load_compiled_model")
+    ] = None
+    """The file to read."""

@@ -1,0 +1,166 @@
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from epconfig.options.declaration import Flag, HoldsPaths, IgnoredFrom, NotInThePlugin, Overrides, Since, Tunable, Until
+from epconfig.options.kinds import Address, Choice, Joined, Location, Pattern, Role, Text, Whole, refusal, shown
+from epconfig.options.provider import IN_WORDS, OfferedDevice, StringConfigProviderOptions
+from epconfig.options.supply import Supply
+from epconfig.options.threads import MOST_THREADS
+
+PRECISIONS = {"CPU": ("FP32", "ACCURACY"), "GPU": ("FP16", "FP32", "ACCURACY"), "NPU": ("FP16", "ACCURACY")}
+"""Those of each kind of device, its default first."""
+MODES = ("AUTO", "HETERO", "MULTI")
+DEVICE = rf"(?:{'|'.join(PRECISIONS)})(?:\.[0-9]+)?"
+
+_MEMBER = rf"-?{DEVICE}(?:\([0-9]+\))?"
+_DEEPEST_PROPERTY = 8
+
+
+class _DeviceType(Pattern):
+    def parse(self, value: Any) -> str:
+        return super().parse(value.replace(" ", "").upper() if isinstance(value, str) else value)
+
+
+class _HexAddress(Address):
+    """OpenVINO reads it as hexadecimal, with or without the 0x."""
+
+    def parse(self, value: Any) -> Any:
+        return hex(address) if (address := super().parse(value)) else None
+
+
+class _Shapes(Pattern):
+    def parse(self, value: Any) -> str:
+        text = super().parse(value)
+        for low, high in re.findall(r"([0-9]+)\.\.([0-9]+)\s*[,\]]", text):
+            if int(low) > int(high):
+                raise refusal(f"has the range {low}..{high}, which must not decrease")
+        return text
+
+
+class Properties(Text):
+    """A table of OpenVINO's properties for each device, or the same as JSON."""
+
+    def parse(self, value: Any) -> str:
+        devices = value
+        if isinstance(value, str):
+            try:
+                devices = json.loads(value)
+            except (ValueError, RecursionError):
+                hint = "onnxruntime reads no file here: write the properties as a table, or as JSON text"
+                raise refusal(f"must be JSON, not {shown(value)}", hint) from None
+        if not isinstance(devices, Mapping) or not all(isinstance(each, Mapping) for each in devices.values()):
+            raise refusal("must hold a table for each device", 'write { CPU = { NUM_STREAMS = "2" } }')
+        return json.dumps(self._checked(devices, 0), separators=(",", ":"))
+
+    def describe(self) -> str:
+        return "a table of properties for each device, or the same as JSON text"
+
+    def _checked(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Mapping) and depth <= _DEEPEST_PROPERTY:
+            return {str(name): self._checked(inner, depth + 1) for name, inner in value.items()}
+        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        raise refusal(f"holds {shown(value)}, where OpenVINO takes text, a number or a boolean")
+
+
+def _for_each_input(item: str) -> str:
+    return rf"[^\[\],]+\[{item}\]\s*(?:,[^\[\],]+\[{item}\]\s*)*"
+
+
+_SIZE = r"\s*[0-9]{1,9}(?:\.\.[0-9]{1,9})?\s*"
+_DEVICE_TYPE = _DeviceType(
+    rf"{DEVICE}(?:_FP16|_FP32)?|AUTO|(?:{'|'.join(MODES)}):{_MEMBER}(?:,{_MEMBER})*",
+    "CPU, GPU or NPU, with a number as in GPU.1; AUTO; or AUTO:, HETERO: or MULTI: and a list, as in AUTO:GPU,CPU",
+)
+_RESHAPES = _Shapes(_for_each_input(rf"{_SIZE}(?:,{_SIZE})*"), "inputs with their sizes, as in x[1,3,224..448],y[1..8]")
+_LAYOUTS = Pattern(_for_each_input("[A-Za-z?]+"), "inputs with a letter for each dimension, as in x[NCHW],y[NC]")
+
+
+class OpenVINOProviderOptions(StringConfigProviderOptions):
+    """Options of the OpenVINO provider, for Intel's CPUs, GPUs and NPUs. It runs on other x86 CPUs too."""
+
+    provider: ClassVar[str] = "OpenVINOExecutionProvider"
+    _noun: ClassVar[str] = "an OpenVINO option"
+    _supply: ClassVar = Supply(wheel="onnxruntime-openvino", plugin="onnxruntime_ep_openvino")
+    _spelling: ClassVar = IN_WORDS
+    _compiles: ClassVar = True
+    _reads_entries: ClassVar = True
+
+    device_type: Annotated[str | None, _DEVICE_TYPE, Since("1.22", value="AUTO")] = None
+    """The device to run on. The CPU by default. Where it names a kind that is absent, the provider cannot load."""
+
+    precision: Annotated[str | None, Choice(PRECISIONS["GPU"]), NotInThePlugin("INFERENCE_PRECISION_HINT")] = None
+    """What to compute in. A GPU and an NPU use FP16 by default, so results differ from the CPU's. ACCURACY keeps the
+    model's own types."""
+
+    num_of_threads: Annotated[int | None, Whole(1, MOST_THREADS), NotInThePlugin("INFERENCE_NUM_THREADS")] = None
+    """Threads in OpenVINO's own pool, which session.intra_op_num_threads does not limit."""
+
+    num_streams: Annotated[int | None, Whole(1), NotInThePlugin("NUM_STREAMS"), Tunable(1, 2)] = None
+    """Runs that the device works on at once. 1, the default, gives the lowest latency."""
+
+    model_priority: Annotated[
+        str | None, Choice(("DEFAULT", "LOW", "MEDIUM", "HIGH")), NotInThePlugin("MODEL_PRIORITY")
+    ] = None
+    """This model's rank among those that share a device."""
+
+    cache_dir: Annotated[str | None, Location(Role.FILLS_FOLDER), NotInThePlugin("CACHE_DIR")] = None
+    """OpenVINO's own folder for compiled models. The top-level cache_dir does not set it."""
+
+    load_config: Annotated[str | Mapping[str, Any] | None, Properties(), Since("1.20"), HoldsPaths()] = None
+    """OpenVINO's properties for each of CPU, GPU, NPU, AUTO, HETERO and MULTI. It is not a file's name."""
+
+    reshape_input: Annotated[str | None, _RESHAPES, Since("1.23")] = None
+    """Sizes, or ranges of sizes, to compile the dynamic inputs for."""
+
+    layout: Annotated[str | None, _LAYOUTS, Since("1.24")] = None
+    """What each dimension of an input stands for."""
+
+    disable_dynamic_shapes: Annotated[Flag, IgnoredFrom("1.23")] = None
+    """Compile the model again for each new input shape. An NPU always does."""
+
+    enable_qdq_optimizer: Annotated[Flag, NotInThePlugin("NPU_QDQ_OPTIMIZATION")] = None
+    """Take out the Q/DQ nodes that an NPU does not need."""
+
+    enable_opencl_throttling: Annotated[Flag, NotInThePlugin("PLUGIN_THROTTLE")] = None
+    """Use less of the CPU while waiting for a GPU."""
+
+    enable_causallm: Annotated[Flag, Since("1.22")] = None
+    """Keep a language model's keys and values inside OpenVINO between runs, as onnxruntime-genai expects."""
+
+    device_luid: Annotated[str | None, Joined(Text()), Since("1.23"), NotInThePlugin()] = None
+    """Windows' identifiers of the devices to use, among those that device_type names."""
+
+    device_id: Annotated[
+        str | None, Choice(tuple(PRECISIONS)), Since("1.23"), Overrides("device_type"), NotInThePlugin()
+    ] = None
+    """An old name of device_type. It is not a number, so the top-level device_id does not set it."""
+
+    context: Annotated[int | str | None, _HexAddress()] = None
+    """Address of an OpenCL context to share."""
+
+    enable_dynamic_shapes: Annotated[Flag, Until("1.22")] = None
+    """The opposite of disable_dynamic_shapes."""
+
+    enable_npu_fast_compile: Annotated[Flag, Until("1.19")] = None
+    """Compile for an NPU in less time."""
+
+    export_ep_ctx_blob: Annotated[Flag, Until("1.19", instead="the entry ep.context_enable")] = None
+    """Write a context model."""
+
+    def _suits(self, device: OfferedDevice) -> bool:
+        wanted = named_devices(self.device_type or "CPU") or list(PRECISIONS)
+        return any(is_named(device.metadata.get("ov_device", ""), name) for name in wanted)
+
+
+def named_devices(device_type: str) -> list[str]:
+    """Those that it needs. AUTO alone needs none."""
+    return re.findall(f"(?<!-){DEVICE}", device_type)
+
+
+def is_named(present: str, wanted: str) -> bool:
+    """OpenVINO calls a lone GPU "GPU", and the first of two "GPU.0"."""
+    return present.removesuffix(".0") == wanted.removesuffix(".0")

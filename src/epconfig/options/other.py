@@ -1,0 +1,52 @@
+"""Providers that have no class of their own, and go by their full names."""
+
+import re
+from functools import cache
+from typing import Any
+
+from epconfig.codes import Code
+from epconfig.errors import Finding, error
+from epconfig.options.names import fold
+from epconfig.options.provider import SUFFIX, StringConfigProviderOptions
+
+IN_SOME_BUILD = tuple(
+    name + SUFFIX
+    for name in (
+        *("ACL", "ArmNN", "Azure", "CANN", "Dnnl", "Js", "Nnapi"),
+        *("Rknpu", "SNPE", "Tvm", "VitisAI", "VSINPU", "WebNN"),
+    )
+)
+SHORT_SUFFIX = "Ep"
+"""Some plugins' names end in this."""
+PUT_UNDER_UNCHECKED = "put it under unchecked"
+
+_FULL_NAME = rf"[A-Za-z][A-Za-z0-9_]{{0,63}}(?:{SUFFIX}|{SHORT_SUFFIX})"
+_SPELLINGS = {fold(name): name for name in IN_SOME_BUILD}
+
+
+class OtherProviderOptions(StringConfigProviderOptions):
+    """A provider whose options epconfig does not know."""
+
+    @classmethod
+    def _unknown(cls, key: str, *, with_hint: bool) -> Finding:
+        predicate = "cannot be checked: epconfig does not know this provider's options"
+        return error(Code.UNKNOWN_OPTION, key, predicate, PUT_UNDER_UNCHECKED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.provider, self.unchecked)  # Its class cannot be imported by name.
+
+
+def other_name(written: str) -> str | None:
+    """The full name that `written` is a spelling of, if it has the form of one."""
+    name = re.sub(f"(?i){SUFFIX}$", SUFFIX, written.strip())
+    return _SPELLINGS.get(fold(name), name) if re.fullmatch(_FULL_NAME, name) else None
+
+
+@cache
+def other_provider(name: str) -> type[OtherProviderOptions]:
+    namespace = {"__module__": __name__, "provider": name, "_short_name": name}
+    return type(OtherProviderOptions)(name, (OtherProviderOptions,), namespace)  # type: ignore[misc, no-any-return]
+
+
+def _restored(name: str, unchecked: dict[str, bool | str]) -> OtherProviderOptions:
+    return other_provider(name)(unchecked=unchecked)

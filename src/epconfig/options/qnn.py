@@ -1,0 +1,137 @@
+from typing import Annotated, ClassVar
+
+from epconfig.options.declaration import Caution, Count, Excludes, Flag, HoldsPaths, Needs, Since, Tunable, Until
+from epconfig.options.kinds import Choice, Joined, Location, OneOfNumbers, Pattern, Role, Whole
+from epconfig.options.provider import OfferedDevice, StringConfigProviderOptions
+from epconfig.options.supply import NoDevice, Supply
+
+_BACKEND = Location(Role.LOADS, is_searched_for=True)
+_FOR_DEBUGGING = "is for debugging: it computes nothing, so the outputs are wrong"
+_POWER_MODES = Choice(
+    (
+        *("default", "burst", "sustained_high_performance", "high_performance", "balanced", "low_balanced"),
+        *("high_power_saver", "power_saver", "low_power_saver", "extreme_power_saver"),
+    )
+)
+_OP_PACKAGE = Pattern(r"[^:]+:[^:]+:[^:]+(:[^:]*)?", "operator:library:interface, with an optional :target")
+
+
+def _since(version: str, value: object = None) -> Since:
+    return Since(version, value, ignored_before=True)
+
+
+class QNNProviderOptions(StringConfigProviderOptions):
+    """Options of the QNN provider, for Qualcomm's NPUs. It takes only nodes whose shapes are fixed."""
+
+    provider: ClassVar[str] = "QNNExecutionProvider"
+    _noun: ClassVar[str] = "a QNN option"
+    _supply: ClassVar = Supply(plugin="onnxruntime_qnn", asks_for_a_wheel=True)
+    _no_device: ClassVar = NoDevice("Could not determine default backend path", "QNN finds no NPU")
+    _compiles: ClassVar = True
+    _fixes_shapes: ClassVar = True
+    _loads_late: ClassVar = True
+
+    backend_type: Annotated[
+        str | None,
+        Choice(("htp", "gpu", "cpu", "saver", "ir")),
+        _since("1.22"),
+        Caution("saver", _FOR_DEBUGGING),
+        Caution("ir", _FOR_DEBUGGING),
+    ] = None
+    """The hardware to run on. htp, the NPU, by default. Named on an x86 machine, htp is a slow emulator."""
+
+    backend_path: Annotated[str | None, _BACKEND, Excludes("backend_type")] = None
+    """That backend's library, such as QnnHtp.dll. Before onnxruntime 1.22 it is the only way to choose one."""
+
+    device_id: Count = None
+    """Which NPU to use. The top-level device_id does not set it."""
+
+    soc_model: Count = None
+    """Qualcomm's number for the chip to compile for. 0, the default, leaves it unknown."""
+
+    htp_arch: Annotated[int | None, OneOfNumbers(numbers=(0, 68, 69, 73, 75, 81))] = None
+    """The oldest NPU architecture to compile for. 0, the default, names none."""
+
+    htp_performance_mode: Annotated[str | None, _POWER_MODES, Tunable("default", "burst")] = None
+    """How the NPU trades power for speed. burst is the fastest."""
+
+    htp_graph_finalization_optimization_mode: Annotated[int | None, Whole(0, 3), Tunable(0, 3)] = None
+    """How long the compiler searches, from 1 to 3. 0, the default, leaves it to the backend."""
+
+    qnn_context_priority: Annotated[str | None, Choice(("low", "normal", "normal_high", "high"))] = None
+    """This session's rank among the NPU's users. normal by default."""
+
+    rpc_control_latency: Count = None
+    """The delay, in microseconds, that calls to the NPU should stay under."""
+
+    vtcm_mb: Count = None
+    """Megabytes of the NPU's on-chip memory to use. 0, the default, leaves it to the backend."""
+
+    enable_htp_fp16_precision: Flag = None
+    """Run a float32 model on the NPU in float16. On by default, so results differ from the CPU's."""
+
+    htp_bf16_enable: Annotated[Flag, _since("1.24")] = None
+    """Run it in bfloat16. It needs a soc_model that has that type."""
+
+    offload_graph_io_quantization: Annotated[Flag, _since("1.20")] = None
+    """Leave the quantizing of inputs and outputs to the CPU. On by default."""
+
+    enable_htp_shared_memory_allocator: Annotated[Flag, _since("1.21")] = None
+    """Offer memory that the CPU and the NPU share, which saves copies."""
+
+    enable_htp_spill_fill_buffer: Annotated[Flag, _since("1.21")] = None
+    """Let the graphs of a context model share one buffer for what does not fit on the chip."""
+
+    enable_vtcm_backup_buffer_sharing: Annotated[Flag, _since("1.23")] = None
+    """Let sessions share the memory that backs the chip's."""
+
+    enable_htp_weight_sharing: Annotated[
+        Flag, _since("1.20"), Until("1.21", instead="the entry ep.share_ep_contexts", ignored_after=True)
+    ] = None
+    """Store equal weights once among context models that are compiled together."""
+
+    disable_file_mapped_weights: Annotated[Flag, _since("1.24")] = None
+    """Read a context model's weights into memory, in place of mapping its file."""
+
+    extended_udma: Annotated[Flag, _since("1.24")] = None
+    """Use the NPU's extended memory transfers, on chips that have them."""
+
+    skip_qnn_version_check: Annotated[Flag, _since("1.24")] = None
+    """Load a backend even if it is of another version than the one that onnxruntime was built with."""
+
+    op_packages: Annotated[str | None, Joined(_OP_PACKAGE), _since("1.23"), HoldsPaths()] = None
+    """Libraries of custom operators. Their paths are sent as written, and cannot have a drive letter."""
+
+    profiling_level: Annotated[
+        str | None, Choice(("off", "basic", "detailed", "optrace")), _since("1.24", "optrace")
+    ] = None
+    """How much of each run the backend times. off by default."""
+
+    profiling_file_path: Annotated[str | None, Location(Role.WRITES), Needs("profiling_level")] = None
+    """The CSV file for those times."""
+
+    dump_json_qnn_graph: Annotated[Flag, _since("1.21")] = None
+    """Write each graph that QNN takes as JSON."""
+
+    json_qnn_graph_dir: Annotated[
+        str | None, Location(Role.FILLS_FOLDER), _since("1.21"), Needs("dump_json_qnn_graph")
+    ] = None
+    """The folder for those. The working directory by default."""
+
+    dump_qnn_ir_dlc: Annotated[Flag, _since("1.23"), Caution(True, _FOR_DEBUGGING)] = None
+    """Write each graph as a DLC file, in place of running it."""
+
+    dump_qnn_ir_dlc_dir: Annotated[
+        str | None, Location(Role.FILLS_FOLDER), _since("1.23"), Needs("dump_qnn_ir_dlc")
+    ] = None
+    """The folder for those. The working directory by default."""
+
+    qnn_ir_backend_path: Annotated[str | None, _BACKEND, _since("1.23"), Needs("dump_qnn_ir_dlc")] = None
+    """The library that writes them."""
+
+    qnn_saver_path: Annotated[str | None, _BACKEND] = None
+    """The library that records every call to QNN in place of making it. The outputs are then wrong."""
+
+    def _prefers(self, device: OfferedDevice) -> bool:
+        backend = (self.backend_type or self.backend_path or "").replace("\\", "/").rpartition("/")[2].lower()
+        return device.type == next((kind for kind in ("cpu", "gpu") if kind in backend), "npu")
