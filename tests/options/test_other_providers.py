@@ -212,7 +212,11 @@ def test_the_top_level_device_and_shapes_reach_those_that_take_them(write):
 
 def test_any_other_provider_has_a_table_that_layers_copies_and_dumps(write, monkeypatch):
     monkeypatch.setenv("EPCONFIG_PLUGINS__DNNLEXECUTIONPROVIDER__DEVICE_INDEX", "1")
-    text = f"providers = ['dnnlexecutionprovider']\n[{DNNL}.unchecked]\na = 1\n[env.dev.{DNNL.upper()}.unchecked]\nb = true"
+    text = f"""
+        providers = ["dnnlexecutionprovider"]
+        {DNNL}.unchecked.a = 1
+        env.dev.{DNNL.upper()}.unchecked.b = true
+    """
     config = load(write(text), env="dev")
     dumped = json.loads(config.model_dump_json())
     for each in (

@@ -101,15 +101,16 @@ class Setup:
         return self.refused.isdisjoint(keys)
 
     def settings(self, *, unlisted: bool = False) -> list[Setting]:
+        if unlisted:
+            return self._settings
         tables = (*self.names, "session", *self.arenas)
         plugins = [self.plugin_of(provider)[0] for provider in self.providers] if self.plugins else ()
-        return [
-            each for each in self._settings if unlisted or each.path[0] in tables or ".".join(each.path[:2]) in plugins
-        ]
+        return [each for each in self._settings if each.path[0] in tables or ".".join(each.path[:2]) in plugins]
 
     @cached_property
     def _settings(self) -> list[Setting]:
         tables = {**self.tables, "session": self.session, **self.arenas}
+        tables = {name: table for name, table in tables.items() if name in self.names or table.model_fields_set}
         implied = dict.fromkeys((cache.switch for cache in self.tensorrt_caches), True)
         return [
             *(setting for name, table in tables.items() for setting in settings_in(table, name, implied=implied)),

@@ -247,7 +247,24 @@ def _defaults(table: type[Table]) -> dict[str, Any]:
 
 
 def _default(field: Any) -> Any:
-    return field.default_factory() if field.default_factory else field.default
+    factory = field.default_factory
+    if isinstance(factory, _TableType):
+        return _blank(factory)
+    return factory() if factory else field.default
+
+
+def _blank(table: Any) -> Any:
+    """A config has a table for every provider, and fills few of them. Copying one is far quicker than building it."""
+    model, containers = _model_of(table)
+    blank = model.__copy__()
+    blank.__dict__.update((name, factory()) for name, factory in containers)
+    return blank
+
+
+@cache
+def _model_of(table: type[Table]) -> tuple[Table, list[tuple[str, Any]]]:
+    fields = table.model_fields.items()
+    return table(), [(name, field.default_factory) for name, field in fields if field.default_factory]
 
 
 def option_name(table: type[Table], key: str) -> str | None:

@@ -110,7 +110,8 @@ def _not_built(provider: StringConfigProviderOptions) -> Obstacle:
         installed = wheels.installed_wheels()
         clash = wheels.clash(installed)
         cause = f"; {clash.reason}" if clash else f", as {supply.wheel} does"
-        return Obstacle(reason + cause, wheels.reinstalling(installed, keep=supply.wheel))
+        beside = f", or add its plugin with `pip install {supply.plugin_package}`" if supply.plugin else ""
+        return Obstacle(reason + cause, wheels.reinstalling(installed, keep=supply.wheel) + beside)
     if supply.plugin_package:
         # Some plugins ask for the CPU's wheel, which would overwrite the build that is installed.
         fix = f"run `pip install {'--no-deps ' * supply.asks_for_a_wheel}{supply.plugin_package}`"

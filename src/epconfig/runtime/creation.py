@@ -25,7 +25,7 @@ from epconfig.runtime.arenas import share_arenas
 from epconfig.runtime.availability import NOT_LOADED, lacks_cudnn, obstacle_in, prepare, unloadable_libraries
 from epconfig.runtime.failures import explain
 from epconfig.runtime.fallback import Selection
-from epconfig.runtime.installed import RELEASE, VERSION, onnxruntime
+from epconfig.runtime.installed import RELEASE, VERSION
 from epconfig.runtime.native import session_arguments
 from epconfig.runtime.outputs import guarded_outputs, make_folders
 from epconfig.runtime.processors import allowed_processors
@@ -145,7 +145,7 @@ def verify(setup: Setup, session: Any) -> SessionReport:
 
 def _check_here(setup: Setup) -> Iterator[Finding]:
     # One config serves many machines. This release has no say over a plugin, or over a provider that it lacks.
-    built_in = tuple(each for each in setup.providers if each.provider in onnxruntime.get_available_providers())
+    built_in = tuple(provider for provider in setup.providers if plugins.is_built_in(provider, setup))
     here = setup if len(built_in) == len(setup.providers) else replace(setup, providers=built_in)
     yield from check_releases(here, [RELEASE], unlisted=False)
     yield from fits_the_processors(setup, allowed_processors())

@@ -92,7 +92,7 @@ def _options_as_entries(setup: Setup) -> dict[str, str]:
     return {
         entry_prefix(provider.provider) + name: text
         for provider in setup.providers
-        if provider._reads_entries and not plugins.is_plugin(provider, setup)
+        if provider._reads_entries and plugins.is_built_in(provider, setup)
         for name, text in setup.native_options(provider).items()
         if len(text.encode()) <= LONGEST_VALUE.at(RELEASE)  # A longer one still goes in the provider's own map.
     }

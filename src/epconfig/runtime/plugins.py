@@ -54,6 +54,10 @@ def is_plugin(provider: StringConfigProviderOptions, setup: Setup) -> bool:
     return device is not None and not isinstance(device, Obstacle)
 
 
+def is_built_in(provider: StringConfigProviderOptions, setup: Setup) -> bool:
+    return provider.provider in onnxruntime.get_available_providers() and not is_plugin(provider, setup)
+
+
 def attached(arguments: dict[str, Any], setup: Setup) -> dict[str, Any]:
     """InferenceSession's arguments, with the providers moved into the SessionOptions if one of them is a plugin.
 
