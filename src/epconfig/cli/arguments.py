@@ -1,14 +1,20 @@
 """Options that several commands take."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 import click
 
+from epconfig.checks.files import same_file
+from epconfig.codes import Code
 from epconfig.config.limits import DEFAULT_TIMEOUT
-from epconfig.errors import ConfigError
+from epconfig.errors import ConfigError, EpconfigError
 from epconfig.options.kinds import Kind
+from epconfig.options.names import either, suggest
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -70,6 +76,34 @@ def format_option(*formats: str) -> Callable[[Command], Command]:
     )
 
 
+def _known_codes(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> set[str]:
+    known = [code.value for code in Code]
+    codes = {code.strip().lower() for value in values for code in value.split(",")}
+    for unknown in sorted(codes.difference(known)):
+        raise click.BadParameter(f"{unknown!r} is not a finding code. {suggest(unknown, known) or ''}".strip())
+    return codes
+
+
+def check_output(output: str, inputs: Iterable[str], suffixes: Sequence[str] = ()) -> None:
+    path = Path(output)
+    is_special = os.path.exists(output) and not os.path.isfile(output)
+    if is_special or not os.path.basename(output) or (suffixes and path.suffix.lower() not in suffixes):
+        ending = f" that ends in {either(suffixes)}" if suffixes else ""
+        raise click.BadParameter(f"it must be a file{ending}", param_hint="--output")
+    for name in inputs:
+        if same_file(output, name):
+            raise click.BadParameter(f"it would overwrite {name}, which is an input", param_hint="--output")
+
+
+def make_room_for(output: str) -> None:
+    folder = Path(output).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as failure:
+        raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
+
+
 def timeout_option(job: str) -> Callable[[Command], Command]:
     return click.option(
         "--timeout",
@@ -85,3 +119,8 @@ input_option = pairs_option(
 )
 env_option = click.option("--env", metavar="NAME", help="Lay [env.NAME] over the file. Default: $EPCONFIG_ENV.")
 set_option = pairs_option("--set", "overrides", "KEY=VALUE", "Override one value, as in cuda.device_id=1. Repeatable.")
+strict_option = click.option("--strict", is_flag=True, help="Fail on warnings too.")
+ignore_option = click.option(
+    "--ignore", metavar="CODE", multiple=True, callback=_known_codes, help="Leave out this code. Repeatable."
+)
+findings_format_option = format_option("text", "json", "github", "sarif")

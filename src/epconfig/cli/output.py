@@ -3,16 +3,19 @@
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
+from typing import NoReturn
 
 import click
 
 from epconfig.config.files import read_text
 from epconfig.config.provenance import log
 from epconfig.errors import ConfigError, EpconfigError, Finding, headline
+from epconfig.options.names import counted
 
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 _LONGEST_SOURCE_LINE = 160
@@ -60,6 +63,37 @@ def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
             say(f"{found.line:>5} | {source}", err=err)
         if found.hint:
             say(f"      = {found.hint}", err=err)
+
+
+def report(findings: Sequence[Finding], output_format: str, **beside: object) -> None:
+    """Print the findings as a command's result. JSON also holds what is `beside` them."""
+    if output_format == "text":
+        print_findings(findings)
+    elif output_format == "json":
+        print_json({"findings": list(map(asdict, findings)), **beside})
+    else:
+        from epconfig.cli import pipelines
+
+        if output_format == "sarif":
+            print_json(pipelines.sarif(findings))
+        else:
+            for found in findings:
+                say(pipelines.github_annotation(found))
+
+
+def totals(findings: Iterable[Finding]) -> str:
+    counts = Counter(found.severity for found in findings)
+    return f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
+
+
+def exit_for(findings: Iterable[Finding], strict: bool) -> NoReturn:
+    failing = ("error", "warning") if strict else ("error",)
+    sys.exit(int(any(found.severity in failing for found in findings)))
+
+
+def print_file(text: str) -> None:
+    """In UTF-8 whatever the locale, as it is meant to be redirected."""
+    click.echo(text.encode(), nl=False)
 
 
 @contextmanager

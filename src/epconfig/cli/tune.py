@@ -3,22 +3,19 @@ import os
 import time
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from epconfig.api import load
-from epconfig.checks.files import same_file
-from epconfig.cli.arguments import SECONDS, Positive, format_option
+from epconfig.cli.arguments import SECONDS, Positive, check_output, format_option, make_room_for
 from epconfig.cli.measuring import ending_cleanly, progress_bar, setup_for, workload_options
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.config.editing import with_values
 from epconfig.config.files import SUFFIXES
 from epconfig.config.overrides import chosen_env
 from epconfig.config.stack import read_stack
-from epconfig.errors import EpconfigError
-from epconfig.options.names import counted, either
+from epconfig.options.names import counted
 from epconfig.tuning.gain import MOST_PAIRS, SMALLEST_GAIN
 from epconfig.tuning.results import Workload
 
@@ -71,7 +68,8 @@ def tune(
     goal = Goal(objective, concurrency, budget, tolerance, reduced_precision)
     with reporting_failure(output_format):
         config = load(file, env=env, overrides=overrides)
-        _check_output(output, file)
+        check_output(output, (source.name for source in read_stack(file).files), SUFFIXES)
+        make_room_for(output)  # Before the search, not after it.
         search = Search(setup_for(config, model), Workload(inputs, shapes, dimensions), goal)
         outcome, changes = _run(search)
         summary = _summary(search, outcome, changes)
@@ -89,20 +87,6 @@ def tune(
         return
     for line in (*lines, f"Wrote {output}" if is_written else f"{output} is left as it was"):
         say(line)
-
-
-def _check_output(output: str, file: str) -> None:
-    """Before the search, not after it."""
-    path = Path(output)
-    if path.suffix.lower() not in SUFFIXES or path.is_dir():
-        raise click.BadParameter(f"it must be a file that ends in {either(SUFFIXES)}", param_hint="--output")
-    if any(same_file(output, source.name) for source in read_stack(file).files):
-        raise click.BadParameter("it would overwrite the config, or one that it extends", param_hint="--output")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=path.parent).close()
-    except OSError as failure:
-        raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
 
 
 def _run(search: "Search") -> tuple[str, dict[str, object]]:

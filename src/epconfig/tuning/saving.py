@@ -1,7 +1,8 @@
 """A setup as a config file of its own, which needs no other layer."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,23 @@ from epconfig.options.table import Table, build, given
 
 
 def save(path: Path, config: SessionConfig, tuned: Setup, comments: list[str], env: str | None) -> None:
-    """Whole or not at all. `env` gets an empty table, so that whatever chooses that environment still can."""
-    values = _values(config, tuned)
+    write_whole(path, config_text(path, config, tuned, comments, env))
+
+
+def config_text(
+    path: Path,
+    config: SessionConfig,
+    setup: Setup,
+    comments: list[str],
+    env: str | None = None,
+    stays_absolute: Callable[[str], bool] = lambda _: False,
+) -> str:
+    """What a file at `path` must hold. `env` gets an empty table, so that whatever chooses it still can."""
+    values = _values(config, setup)
+    folder = os.path.realpath(path.parent)
     for setting in settings_in(build(SessionConfig, values)):
         if setting.starts_at_its_layer:
-            paths = [_from_folder(each, os.path.realpath(path.parent)) for each in setting.paths]
+            paths = [each if stays_absolute(each) else _from_folder(each, folder) for each in setting.paths]
             *tables, name = setting.path
             table: Any = reduce(dict.__getitem__, tables, values)
             table[name] = paths if isinstance(setting.option.kind, Items) else paths[0]
@@ -31,14 +44,21 @@ def save(path: Path, config: SessionConfig, tuned: Setup, comments: list[str], e
         values["env"] = {env: {}}
     is_toml = path.suffix.lower() == ".toml"
     text = tomlkit.dumps(values) if is_toml else yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    return "".join(f"# {line}\n" for line in comments) + text
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Whole or not at all. A link stays one."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text("".join(f"# {line}\n" for line in comments) + text, encoding="utf-8")
-        draft.replace(path)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
     except OSError as failure:
         raise EpconfigError(f"{path} cannot be written: {failure.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
@@ -54,7 +74,7 @@ def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
     idle = {
         found.key for rule in (unused.tables, unused.cache_dir, session.sharing_needs_auto) for found in rule(alone)
     }
-    return {name: value for name, value in values.items() if name not in idle}
+    return {name: value for name, value in values.items() if name not in idle and value is not None}
 
 
 def _plain(table: Table | Mapping[str, Any]) -> dict[str, Any]:
