@@ -217,6 +217,11 @@ class Code(Enum):
         "or a limit of the stand-in libraries",
         "mend the cause that is named, or create the session on the target machine",
     )
+    NOT_CARRIED_OVER = (
+        "not-carried-over",
+        "`export` or `import` met a setting that the other side cannot express, so the result lacks it or differs",
+        "set it on the other side by other means, or do without it",
+    )
     BROKEN_INSTALLATION = (
         "broken-installation",
         "onnxruntime is missing, too old or cannot be imported, or two of its wheels have overwritten each other",

@@ -1,12 +1,13 @@
 """The `epconfig` command."""
 
 from importlib import import_module
+from keyword import iskeyword
 
 import click
 
 from epconfig.cli.output import log_to_stderr
 
-_COMMANDS = ("validate", "explain", "schema", "show", "run", "bench", "tune", "cache", "doctor")
+_COMMANDS = ("validate", "explain", "schema", "show", "run", "bench", "tune", "cache", "doctor", "export", "import")
 
 
 class _Commands(click.Group):
@@ -17,7 +18,8 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:  # click suggests from those that it has.
-            self.add_command(getattr(import_module(f"{__name__}.{name}"), name))
+            spelt = name + "_" * iskeyword(name)
+            self.add_command(getattr(import_module(f"{__name__}.{spelt}"), spelt))
         return super().get_command(ctx, cmd_name)
 
 

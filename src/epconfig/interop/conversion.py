@@ -1,0 +1,105 @@
+"""The formats, and the steps of export and import that all of them share."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from epconfig.checks.model import forecast
+from epconfig.checks.survey import _with_hint
+from epconfig.checks.validation import Validator, check_layers
+from epconfig.codes import Code
+from epconfig.config import limits
+from epconfig.config.files import read_text
+from epconfig.config.schema import SessionConfig
+from epconfig.config.setup import Setup
+from epconfig.config.stack import read_stack
+from epconfig.errors import ConfigError, Finding, warning
+from epconfig.interop import java, native_json
+from epconfig.interop.incoming import Incoming
+from epconfig.interop.outgoing import Outgoing
+from epconfig.interop.perf_test import reading as from_perf_test
+from epconfig.interop.perf_test import writing as to_perf_test
+from epconfig.interop.perf_test.flags import PROGRAM
+from epconfig.interop.slots import Slot
+from epconfig.interop.triton import reading as from_triton
+from epconfig.interop.triton import writing as to_triton
+from epconfig.options.kinds import Role
+from epconfig.tuning.saving import config_text
+
+STANDARD_INPUT = "<stdin>"
+
+
+class Format(NamedTuple):
+    tool: str
+    """What messages call it."""
+    write: Callable[[Outgoing], str]
+    read: Callable[[str, Incoming], None]
+    """Raises ConfigError if none of the text can be used."""
+
+
+FORMATS = {
+    "json": Format("the JSON form", native_json.write, native_json.read),
+    "java": Format("a Java options string", java.write, java.read),
+    "perf-test": Format(PROGRAM, to_perf_test.write, from_perf_test.read),
+    "triton": Format("Triton", to_triton.write, from_triton.read),
+}
+
+
+def exported(config: SessionConfig, form: Format, provider: str | None) -> tuple[str, list[Finding]]:
+    """The text, and what it lacks."""
+    outgoing = Outgoing(config, form.tool, provider)
+    # Loading leaves these to the creation of the session, which here is another tool's.
+    outgoing.setup.provenance.enforce(found for found in forecast(outgoing.setup, None) if found.severity == "error")
+    return form.write(outgoing), outgoing.findings()
+
+
+def imported(
+    source: Incoming, form: Format, validator: Validator, output: str | None
+) -> tuple[str | None, list[Finding]]:
+    """The text of a config to keep at `output`, or else in the working directory. None if there is an error."""
+    try:
+        form.read(_text_of(source.name), source)
+        limits.enforce(source.data)
+    except ConfigError as refused:
+        return None, [_with_hint(replace(found, file=source.name, line=found.line or 1)) for found in refused.findings]
+    if validator.onnxruntime:  # The config may be valid for those releases alone.
+        source.put(Slot("", "onnxruntime"), validator.onnxruntime, 1)
+    stack = read_stack(source.name, lambda _: source)
+    resolved = check_layers(stack, stack.base)
+    checked = [*validator.check(stack, is_base=False), *_libraries_without_folders(source, resolved.setup)]
+    findings = [_with_hint(source.advised(found)) for found in checked if found.code not in validator.ignored]
+    # Even an error that is ignored may stand for a value that the config would lack.
+    if any(found.severity == "error" for found in checked):
+        return None, findings
+    comments = [f"Imported from {form.tool} by epconfig."]
+    if source.passed_over:
+        comments.append(f"Left out, as they do not concern the session: {', '.join(dict.fromkeys(source.passed_over))}")
+    path = Path(output or "config.toml")
+    return config_text(path, resolved.config, resolved.setup, comments, stays_absolute=source.holds), findings
+
+
+def _libraries_without_folders(source: Incoming, setup: Setup) -> Iterator[Finding]:
+    for place in setup.places(None):
+        name = os.path.basename(place.path)
+        if place.role is Role.LOADS and source.holds(name) and not source.holds(place.path):
+            predicate = f"names {name}, which the system would look up, but a config takes for a path"
+            yield setup.provenance.locate(warning(Code.NOT_CARRIED_OVER, place.key, predicate, "add its folder"))
+
+
+def _text_of(name: str) -> str:
+    try:
+        if name != STANDARD_INPUT:
+            return read_text(name)
+        with TemporaryDirectory() as folder:  # A copy gets a file's limit and decoding.
+            copy = Path(folder, "input")
+            copy.write_bytes(sys.stdin.buffer.read(limits.MOST_BYTES + 1))
+            return read_text(str(copy))
+    except ConfigError as refused:
+        [found] = refused.findings
+        # That code's own remedy speaks of a config's suffix.
+        lacks_hint = found.code == Code.UNREADABLE_FILE.value and not found.hint
+        raise ConfigError([replace(found, hint="check the path") if lacks_hint else found]) from None

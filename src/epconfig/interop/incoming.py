@@ -1,0 +1,184 @@
+"""Another tool's settings as a layer of a config, each value with the line that it came from."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from epconfig.codes import Code
+from epconfig.config.schema import PROVIDERS
+from epconfig.config.source import KeyPath, Source
+from epconfig.errors import ConfigError, Finding, error, warning
+from epconfig.interop.slots import ENTRIES, SESSION, Slot, dotted
+from epconfig.options.declaration import Option
+from epconfig.options.entries import DISABLE_CPU_FALLBACK, entry_option
+from epconfig.options.kinds import Boolean, Choice, Whole, shown
+from epconfig.options.names import either, suggest
+from epconfig.options.session import SessionSettings, native_entries
+from epconfig.options.table import MOST_SUGGESTIONS, build, option_name, options_of
+
+# Through the C API, these read 1, 0, true, True, false and False. Others read only their own spelling.
+_READ_EITHER_BOOLEAN = ("cuda", "tensorrt", "tensorrt_rtx", "migraphx", "rocm")
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]+")
+
+
+@dataclass(eq=False)
+class Incoming(Source):
+    tool: str = ""
+    provider: str | None = None
+    """The one that the user named, for a format that names none."""
+    unchecked: Collection[str] = ()
+    """Options and entries to take as written, by name or by dotted key."""
+    passed_over: list[str] = field(default_factory=list)
+    """What the tool has besides a session's settings."""
+    _lines: dict[KeyPath, int] = field(default_factory=dict)
+    _sent_as_written: set[str] = field(default_factory=set)
+
+    def line_of(self, path: KeyPath) -> int:
+        while path and path not in self._lines:
+            path = path[:-1]
+        return self._lines.get(path, 1)
+
+    def note(self, finding: Finding, line: int) -> None:
+        self.findings.append(replace(finding, file=self.name, line=line))
+
+    def suggestion(self, name: str, known: Iterable[str]) -> str | None:
+        return suggest(name, known) if len(self.findings) < MOST_SUGGESTIONS else None
+
+    def get(self, slot: Slot) -> Any:
+        table: Any = self.data
+        for part in _path(slot):
+            table = table.get(part) if isinstance(table, dict) else None
+        return table
+
+    def put(self, slot: Slot, value: Any, line: int) -> None:
+        """Set a value that is in our words. One that is there already is lost, and reported."""
+        path, table = _path(slot), self.data
+        for depth, part in enumerate(path[:-1], start=1):
+            table = table.setdefault(part, {})
+            self._lines.setdefault(path[:depth], line)
+        if slot.name in table:
+            self.repeated(dotted(slot.table, slot.name), line)
+        table[slot.name], self._lines[path] = value, line
+
+    def repeated(self, key: str, line: int) -> None:
+        self.note(warning(Code.DUPLICATE_KEY, key, "is set twice, and only this one counts", "keep one"), line)
+
+    def put_word(self, slot: Slot, word: str, line: int, label: str) -> None:
+        """Set what the tool means by `word` in its flag or parameter `label`."""
+        if slot.words is None:
+            self.put_native(slot, word, line)
+        elif word in slot.words:
+            self.put(slot, slot.words[word], line)
+        else:
+            predicate = f"is set by {label}, which must be {either(slot.words)}, not {shown(word)}"
+            self.note(error(Code.INVALID_VALUE, dotted(slot.table, slot.name), predicate, "use one of those"), line)
+
+    def put_option(self, slot: Slot, value: Any, line: int) -> None:
+        """Set a provider's option or an entry, unchecked if it must be."""
+        self._sent_as_written.add(dotted(slot.table, slot.name))
+        if self._goes_unchecked(slot):
+            self.put(Slot(f"{slot.table.partition('.')[0]}.unchecked", slot.name), value, line)
+        elif slot.name == "unchecked":
+            self.note(error(Code.UNKNOWN_OPTION, dotted(slot.table, slot.name), "is not an option"), line)
+        else:
+            self.put(slot, value, line)
+
+    def put_native(self, slot: Slot, text: str, line: int) -> None:
+        """Set a value that onnxruntime or the tool reads itself, and so less kindly than a config is read."""
+        if slot.table.partition(".")[0] in ("", SESSION) and slot.table != ENTRIES:
+            self.put(slot, text, line)
+        else:
+            self.put_option(slot, text, line)
+        if not self._goes_unchecked(slot) and (misread := _misread(slot, text)):
+            self.note(misread, line)
+
+    def put_providers(self, names: Sequence[str], line: int, *, may_skip: bool = False) -> None:
+        """Call it after the entries are in. The CPU always takes what the others leave, unless one of them says no."""
+        others = [name for name in names if name != "cpu"]
+        ends_there = others and self.get(Slot(ENTRIES, DISABLE_CPU_FALLBACK)) == "1"
+        self.put(Slot("", "providers"), others if ends_there else [*others, "cpu"], line)
+        if others and not may_skip:
+            self.put(Slot("", "require"), others, line)
+
+    def share_device(self, provider: str) -> None:
+        """Put the other providers on the device of this one."""
+        slot = Slot(provider, "device_id")
+        if str(self.get(slot)).isdecimal():
+            self.put(Slot("", slot.name), self.data[provider].pop(slot.name), self.line_of(_path(slot)))
+
+    def advised(self, finding: Finding) -> Finding:
+        """A hint that speaks of `unchecked` must say how to get there from here."""
+        is_unknown = finding.code == Code.UNKNOWN_OPTION.value and finding.severity == "error"
+        if is_unknown and finding.key in self._sent_as_written and "unchecked" in (finding.hint or "unchecked"):
+            return replace(finding, hint=f"if a newer onnxruntime has it, pass --unchecked {finding.key}")
+        return finding
+
+    def holds(self, path: str) -> bool:
+        """Whether a path was written just so. Ask only once all values are in."""
+        return path in self._paths
+
+    @cached_property
+    def _paths(self) -> set[str]:
+        return {path for text in _texts(self.data) for path in (text, *text.split(";"))}
+
+    def _goes_unchecked(self, slot: Slot) -> bool:
+        is_untyped = slot.table.partition(".")[0] not in ("", SESSION, *PROVIDERS)
+        return is_untyped or slot.name in self.unchecked or dotted(slot.table, slot.name) in self.unchecked
+
+
+def unreadable(problem: str, line: int, hint: str | None = None) -> ConfigError:
+    return ConfigError([replace(error(Code.SYNTAX_ERROR, "", problem, hint), line=line)])
+
+
+def _path(slot: Slot) -> KeyPath:
+    return (*filter(None, slot.table.split(".")), slot.name)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(inner)
+    elif isinstance(value, str):
+        yield value
+
+
+def _option(slot: Slot) -> Option | None:
+    if slot.table == ENTRIES:
+        return entry_option(slot.name)
+    table = SessionSettings if slot.table == SESSION else PROVIDERS.get(slot.table)
+    return options_of(table).get(slot.name) if table else None
+
+
+def _misread(slot: Slot, text: str) -> Finding | None:
+    """What a config would accept, though the tool does not. The rest is for the usual checks."""
+    key = dotted(slot.table, slot.name)
+    if slot.table in PROVIDERS and (exact := option_name(PROVIDERS[slot.table], slot.name)) not in (None, slot.name):
+        return error(Code.UNKNOWN_OPTION, key, "is not spelt as onnxruntime needs it", f"write {exact}")
+    option = _option(slot)
+    if option is None or not isinstance(option.kind, Boolean | Whole | Choice):
+        return None
+    try:
+        native = _native_text(slot, option, text)
+    except ConfigError:
+        return None
+    if isinstance(option.kind, Whole):
+        if _WHOLE_NUMBER.fullmatch(text):
+            return None
+        native = native if _WHOLE_NUMBER.fullmatch(native) else "a number"
+    elif isinstance(option.kind, Boolean):
+        either_way = ("1", "0", "true", "false", "True", "False") if slot.table in _READ_EITHER_BOOLEAN else ()
+        if text in (native, native.capitalize(), *either_way):
+            return None
+    elif text == native:
+        return None
+    return error(Code.INVALID_VALUE, key, f"is {shown(text)}, which onnxruntime refuses or misreads", f"write {native}")
+
+
+def _native_text(slot: Slot, option: Option, text: str) -> str:
+    if slot.table == ENTRIES:
+        return native_entries(build(SessionSettings, {"entries": {slot.name: text}})).get(slot.name, text)
+    if slot.table in PROVIDERS:
+        return build(PROVIDERS[slot.table], {slot.name: text}).options.get(slot.name, text)
+    return str(option.kind.parse(text))

@@ -1,0 +1,134 @@
+"""What the flags of onnxruntime_perf_test mean. Export and import both go by these tables."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from epconfig.interop.slots import CUDNN_SEARCH, ENTRIES, SESSION, Slot, dotted, numbered
+from epconfig.options.entries import AFFINITIES, SAVE_PREPACKED, SAVED_DATA_FILE, SAVED_DATA_THRESHOLD
+
+PROGRAM = "onnxruntime_perf_test"
+ITEM = re.compile(r"\S+", re.ASCII)
+"""One pair of -i, -C or -f. They have no escaping."""
+
+_SPINNING = Slot(ENTRIES, "session.intra_op.allow_spinning")
+
+
+class Backend(NamedTuple):
+    """One choice of -e."""
+
+    provider: str
+    keys: Collection[str] | None = None
+    """All that -i takes. None where it passes on any key, and empty where it is not read as options."""
+    presets: Mapping[Slot, str] = {}
+    """What it sets unless it is told otherwise, where onnxruntime's default is another."""
+
+    @property
+    def providers(self) -> list[str]:
+        return [self.provider, "cuda"] if self.provider == "tensorrt" else [self.provider]
+
+
+BACKENDS = {
+    "cpu": Backend("cpu", ()),
+    "cuda": Backend("cuda"),
+    "tensorrt": Backend("tensorrt"),
+    "nvtensorrtrtx": Backend("tensorrt_rtx"),
+    "openvino": Backend(
+        "openvino",
+        (
+            *("device_type", "device_id", "device_luid", "precision", "num_of_threads", "num_streams", "cache_dir"),
+            *("model_priority", "context", "enable_opencl_throttling", "enable_qdq_optimizer", "enable_causallm"),
+            *("disable_dynamic_shapes", "reshape_input", "layout"),
+        ),
+    ),
+    "dml": Backend(
+        "directml",
+        ("device_filter", "performance_preference", "disable_metacommands"),
+        {Slot("directml", "performance_preference"): "high_performance"},
+    ),
+    "coreml": Backend("coreml"),
+    "qnn": Backend(
+        "qnn",
+        (
+            *("backend_type", "backend_path", "profiling_level", "profiling_file_path", "rpc_control_latency"),
+            *("vtcm_mb", "soc_model", "device_id", "htp_arch", "htp_performance_mode", "htp_bf16_enable"),
+            *("htp_graph_finalization_optimization_mode", "op_packages", "qnn_saver_path", "qnn_context_priority"),
+            *("enable_htp_fp16_precision", "enable_htp_spill_fill_buffer", "enable_htp_shared_memory_allocator"),
+            *("offload_graph_io_quantization", "dump_json_qnn_graph", "json_qnn_graph_dir", "extended_udma"),
+            *("disable_file_mapped_weights", "enable_vtcm_backup_buffer_sharing"),
+        ),
+    ),
+    "migraphx": Backend("migraphx", ()),
+    "rocm": Backend("rocm", ()),
+    "xnnpack": Backend("xnnpack", (), {_SPINNING: "0"}),
+    "webgpu": Backend("webgpu"),
+    "dnnl": Backend("DnnlExecutionProvider", ("num_of_threads",)),
+    "acl": Backend("ACLExecutionProvider", ("enable_fast_math",)),
+    "snpe": Backend("SNPEExecutionProvider", ("runtime", "priority", "buffer_type", "enable_init_cache")),
+    "vitisai": Backend("VitisAIExecutionProvider"),
+    "nnapi": Backend("NnapiExecutionProvider", ()),
+    "vsinpu": Backend("VSINPUExecutionProvider", ()),
+}
+
+OWN_KEYS = {
+    Slot("openvino", "load_config"): "there it names a JSON file, and in onnxruntime it holds that file's text",
+    Slot("openvino", "device_memory_name"): "it places the test's inputs",
+    Slot("directml", "enable_graph_capture"): "onnxruntime has it as the entry ep.dml.enable_graph_capture",
+    Slot("directml", "enable_graph_serialization"): "onnxruntime has it as the entry ep.dml.enable_graph_serialization",
+}
+"""Keys of -i that do not stand for the provider's option of that name, each with the reason."""
+
+THREADS = Slot(SESSION, "intra_op_num_threads")
+VALUES = {
+    "d": CUDNN_SEARCH,
+    "x": THREADS,
+    "y": Slot(SESSION, "inter_op_num_threads"),
+    "o": Slot(SESSION, "graph_optimization_level", numbered("disabled", "basic", "extended", "layout") | {"99": "all"}),
+    "u": Slot(SESSION, "optimized_model_filepath"),
+}
+SWITCHES = {
+    "q": Slot("cuda", "do_copy_in_default_stream", {"true": "0", "false": "1"}),
+    "P": Slot(SESSION, "execution_mode", {"true": "parallel", "false": "sequential"}),
+    "A": Slot(SESSION, "enable_cpu_mem_arena", {"true": "0", "false": "1"}),
+    "M": Slot(SESSION, "enable_mem_pattern", {"true": "0", "false": "1"}),
+}
+BY_SETTING = {(slot.table, slot.name): flag for flag, slot in (VALUES | SWITCHES).items()}
+DIMENSIONS = {"f": dotted(SESSION, "free_dimensions"), "F": dotted(SESSION, "free_dimension_denotations")}
+PROFILING, PROFILE_PREFIX = Slot(SESSION, "enable_profiling"), Slot(SESSION, "profile_file_prefix")
+MODEL = Slot("", "model")
+
+# Short forms of -C, which export has no need for. They win over it.
+ENTRY_VALUES = {
+    "T": Slot(ENTRIES, AFFINITIES),
+    "spin_duration_us": Slot(ENTRIES, "session.intra_op.spin_duration_us"),
+    "spin_backoff_max": Slot(ENTRIES, "session.intra_op.spin_backoff_max"),
+    "opt_data": Slot(ENTRIES, SAVED_DATA_FILE),
+    "opt_weight_min_size": Slot(ENTRIES, SAVED_DATA_THRESHOLD),
+}
+ENTRY_SWITCHES = {
+    "z": (Slot(ENTRIES, "session.set_denormal_as_zero"), "1"),
+    "D": (_SPINNING, "0"),
+    "Z": (Slot(ENTRIES, "session.force_spinning_stop"), "1"),
+    "opt_save_prepacks": (Slot(ENTRIES, SAVE_PREPACKED), "1"),
+}
+
+# Each with whether it takes a value.
+MEASURING = dict.fromkeys(
+    ("m", "r", "t", "c", "S", "data_shape", "hold_ms_after_session_creation", "telemetry_smoke_sessions"), True
+) | dict.fromkeys(
+    ("s", "v", "I", "n", "l", "g", "h", "enable_telemetry", "list_ep_devices", "plugin_ep_force_cpu_allocator"), False
+)
+NOT_IN_A_CONFIG = dict.fromkeys(
+    ("shrink_arena_between_runs", "enable_cuda_mempool", "compile_model_path", "select_ep_devices"), True
+) | dict.fromkeys(("X", "compile_ep_context", "compile_binary_embed", "compile_only"), False)
+
+PLUGIN_FLAGS = ("plugin_ep_libs", "plugin_eps", "plugin_ep_options", "filter_ep_devices")
+LIBRARIES, PLUGINS, PLUGIN_OPTIONS, DEVICE_FILTER = PLUGIN_FLAGS
+
+TAKES_A_VALUE = (
+    dict.fromkeys(("e", "i", "C", "p", "R", *VALUES, *DIMENSIONS, *ENTRY_VALUES, *PLUGIN_FLAGS), True)
+    | dict.fromkeys((*SWITCHES, *ENTRY_SWITCHES), False)
+    | MEASURING
+    | NOT_IN_A_CONFIG
+)
+"""Every flag."""

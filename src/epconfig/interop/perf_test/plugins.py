@@ -1,0 +1,99 @@
+"""The flags of plugin providers, in both directions."""
+
+from collections.abc import Mapping
+
+from epconfig.codes import Code
+from epconfig.config.schema import ProviderName, provider_class
+from epconfig.config.setup import PLUGINS
+from epconfig.errors import ConfigError, error, under, warning
+from epconfig.interop.incoming import Incoming
+from epconfig.interop.outgoing import Outgoing
+from epconfig.interop.perf_test import flags
+from epconfig.interop.perf_test.arguments import Argument, items_of, objection, pairs_flag
+from epconfig.interop.slots import Slot, dotted
+from epconfig.options.provider import supply_of
+
+_LIBRARY, _METADATA = "library", "device_metadata"
+
+
+def _registered_name(provider: str) -> str:
+    table = provider_class(provider)
+    return supply_of(table).registered_as or table.provider
+
+
+def is_plugin(outgoing: Outgoing, provider: str) -> bool:
+    """Whether the config names a library for it that the flags can hold."""
+    table, plugin = outgoing.setup.plugin_of(outgoing.setup.tables[provider])
+    if plugin.library and (reason := objection("|", provider, plugin.library)):
+        outgoing.explain(Slot(table, _LIBRARY), reason)
+        return False
+    return bool(plugin.library)
+
+
+def plugin_flags(outgoing: Outgoing, provider: str) -> list[str]:
+    def cut(key: str, value: str) -> str | None:
+        return "it holds ';', which ends a plugin's options" if ";" in key + value else objection("|", key, value)
+
+    table, plugin = outgoing.setup.plugin_of(outgoing.setup.tables[provider])
+    library = {_registered_name(provider): outgoing.take(Slot(table, _LIBRARY))}
+    arguments = [*pairs_flag(f"--{flags.LIBRARIES}", library), f"--{flags.PLUGINS}"]
+    arguments.append(outgoing.setup.tables[provider].provider)
+    arguments += pairs_flag(f"--{flags.PLUGIN_OPTIONS}", outgoing.take_all(provider, cut))
+    if len(plugin.device_metadata) == 1:
+        return arguments + pairs_flag(f"--{flags.DEVICE_FILTER}", outgoing.take_all(dotted(table, _METADATA), cut))
+    outgoing.explain_all(dotted(table, _METADATA), "its filter takes a device that has any one of several values")
+    return arguments
+
+
+def read_plugins(given: Mapping[str, Argument], source: Incoming) -> list[str]:
+    """The providers that the plugin flags add."""
+    if not given.keys() >= {flags.LIBRARIES, flags.PLUGINS}:
+        for argument in (given[flag] for flag in flags.PLUGIN_FLAGS if flag in given):
+            predicate = f"does nothing without both --{flags.LIBRARIES} and --{flags.PLUGINS}"
+            source.note(warning(Code.IGNORED_OPTION, argument.label, predicate), argument.value.line)
+        return []
+    listed = given[flags.PLUGINS].value
+    try:
+        providers = [ProviderName().parse(name) for name in listed.text.split(";") if name]
+    except ConfigError as refused:
+        source.note(under("providers", refused.findings)[0], listed.line)
+        return []
+    _read_libraries(given[flags.LIBRARIES], providers, source)
+    if options := given.get(flags.PLUGIN_OPTIONS) or given.get("i"):
+        groups = options.value.text.removesuffix(";").split(";")
+        if len(groups) > len(providers):
+            predicate = f"has more groups than --{flags.PLUGINS} has providers"
+            source.note(
+                error(Code.INVALID_VALUE, options.label, predicate, "a value cannot hold ';'"), options.value.line
+            )
+        for provider, group in zip(providers, groups, strict=False):
+            for key, value, line in items_of(options._replace(value=options.value._replace(text=group)), "|", source):
+                source.put_native(Slot(provider, key), value, line)
+    if device_filter := given.get(flags.DEVICE_FILTER):
+        _read_filter(device_filter, providers, source)
+    return providers
+
+
+def _read_libraries(argument: Argument, providers: list[str], source: Incoming) -> None:
+    libraries = list(items_of(argument, "|", source))
+    for name, path, line in libraries:
+        # The name is the user's own choice, so it need not tell whose library it is.
+        owners = [
+            each
+            for each in providers
+            if len(libraries) == 1 or name in (provider_class(each).provider, _registered_name(each))
+        ]
+        for provider in owners:
+            source.put(Slot(dotted(PLUGINS, provider), _LIBRARY), path, line)
+        if not owners:
+            predicate = f"holds {name}, which is not imported: the name is none of the providers'"
+            source.note(warning(Code.NOT_CARRIED_OVER, argument.label, predicate, "name it after its provider"), line)
+
+
+def _read_filter(argument: Argument, providers: list[str], source: Incoming) -> None:
+    if len(argument.value.text.split()) > 1 or len(providers) != 1:
+        predicate = "is not imported: it chooses several devices, and a config one for each provider"
+        source.note(warning(Code.NOT_CARRIED_OVER, argument.label, predicate), argument.value.line)
+        return
+    for key, value, line in items_of(argument, "|", source):
+        source.put(Slot(f"{PLUGINS}.{providers[0]}.{_METADATA}", key), value, line)

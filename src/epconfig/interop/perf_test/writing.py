@@ -1,0 +1,70 @@
+"""A config as a command line."""
+
+import shlex
+from functools import partial
+
+from epconfig.interop.outgoing import Outgoing, text_of
+from epconfig.interop.perf_test import flags
+from epconfig.interop.perf_test.arguments import objection, pairs_flag
+from epconfig.interop.perf_test.flags import PROGRAM
+from epconfig.interop.perf_test.plugins import is_plugin, plugin_flags
+from epconfig.interop.slots import CUSTOM_OPS, ENTRIES, Slot
+
+_DEFAULT_PROFILE_PREFIX = "onnxruntime_profile_"
+_CHOICES = {backend.provider: choice for choice, backend in flags.BACKENDS.items()}
+
+
+def write(outgoing: Outgoing) -> str:
+    provider = next((name for name in outgoing.wanted if is_plugin(outgoing, name) or name in _CHOICES), "cpu")
+    if provider in outgoing.wanted and is_plugin(outgoing, provider):
+        providers, arguments = [provider], [PROGRAM, *plugin_flags(outgoing, provider)]
+        has_cuda_flags = False
+    else:
+        backend = flags.BACKENDS[_CHOICES[provider]]
+        providers, arguments = backend.providers, [PROGRAM, *_backend_flags(outgoing, backend)]
+        has_cuda_flags = "cuda" in providers
+    outgoing.carry(providers, "a command runs one provider, which --provider chooses among those that it knows")
+    for flag, slot in (flags.VALUES | flags.SWITCHES).items():
+        if (slot.table != "cuda" or has_cuda_flags) and (value := outgoing.take(slot)) is not None:
+            arguments += [f"-{flag}", text_of(value)] if flag in flags.VALUES else [f"-{flag}"] * (value == "true")
+    arguments += pairs_flag("-C", outgoing.take_all(ENTRIES, partial(objection, "|")))
+    for flag, table in flags.DIMENSIONS.items():
+        for name, size in outgoing.take_all(table, partial(objection, ":")).items():
+            arguments += [f"-{flag}", f"{name}:{size}"]
+    if outgoing.take(flags.PROFILING):
+        arguments += ["-p", outgoing.take(flags.PROFILE_PREFIX) or _DEFAULT_PROFILE_PREFIX]
+    if libraries := outgoing.take(CUSTOM_OPS):
+        arguments += ["-R", libraries[0]]
+        for library in libraries[1:]:
+            outgoing.differs(CUSTOM_OPS, f"holds {library}, which is not exported: -R takes one library")
+    return shlex.join([*arguments, *filter(None, [outgoing.take(flags.MODEL)])]) + "\n"
+
+
+def _backend_flags(outgoing: Outgoing, backend: flags.Backend) -> list[str]:
+    for slot, text in backend.presets.items():
+        outgoing.expect(slot, text)
+    _take_what_is_implied(outgoing, backend.provider)
+    options = outgoing.take_all(backend.provider, partial(_option_objection, backend))
+    return ["-e", _CHOICES[backend.provider], *pairs_flag("-i", options)]
+
+
+def _take_what_is_implied(outgoing: Outgoing, provider: str) -> None:
+    if provider == "tensorrt":
+        device = outgoing.peek(Slot(provider, "device_id"))
+        outgoing.take_if(Slot("cuda", "device_id"), device, f"{PROGRAM} keeps CUDA on TensorRT's device, {device}")
+        outgoing.explain_all("cuda", "with -e tensorrt, -i reaches TensorRT alone")
+    elif provider == "xnnpack":
+        threads = text_of(outgoing.peek(flags.THREADS) or 0)
+        outgoing.take_if(Slot(provider, flags.THREADS.name), threads, f"{PROGRAM} gives it the session's number")
+    elif flags.BACKENDS[_CHOICES[provider]].keys == ():
+        outgoing.take_if(Slot(provider, "device_id"), "0", f"{PROGRAM} runs {provider} on device 0")
+
+
+def _option_objection(backend: flags.Backend, key: str, value: str) -> str | None:
+    if flag := flags.BY_SETTING.get((backend.provider, key)):
+        return f"-i refuses it, as -{flag} sets it"
+    if own := flags.OWN_KEYS.get(Slot(backend.provider, key)):
+        return f"{PROGRAM} has a key of its own by that name: {own}"
+    if backend.keys is not None and key not in backend.keys:
+        return f"{PROGRAM} does not pass it to {backend.provider}"
+    return objection("|", key, value)

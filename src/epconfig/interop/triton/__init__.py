@@ -1,0 +1,1 @@
+"""The config.pbtxt of a model on Triton's onnxruntime backend."""
