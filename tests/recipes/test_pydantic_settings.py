@@ -59,7 +59,6 @@ def test_settings_survive_json_and_their_config_pickles():
     assert pickle.loads(pickle.dumps(settings.onnx)) == settings.onnx
 
 
-@pytest.mark.xfail(strict=True, reason="model_dump writes device_id = 0 into each provider's table")
 def test_a_variable_moves_a_default_config_to_another_device(monkeypatch):
     class Settings(pydantic_settings.BaseSettings, env_nested_delimiter="__", nested_model_default_partial_update=True):
         onnx: SessionConfig = SessionConfig(providers=["cuda"], cuda={"use_tf32": False})
@@ -68,7 +67,6 @@ def test_a_variable_moves_a_default_config_to_another_device(monkeypatch):
     assert dict(Settings().onnx.cuda.options) == {"device_id": "1", "use_tf32": "0"}
 
 
-@pytest.mark.xfail(strict=True, reason="a copy of a config takes the top-level device_id for each provider's own")
 def test_the_device_of_a_config_can_still_be_changed_once_it_is_a_field():
     class Settings(pydantic_settings.BaseSettings):
         onnx: SessionConfig

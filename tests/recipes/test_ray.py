@@ -135,7 +135,6 @@ def test_actors_have_their_own_threads_and_one_cache(driver, write, tmp_path, mo
     assert Path(entry).is_relative_to(tmp_path / "cache")
 
 
-@pytest.mark.xfail(strict=True, reason="a factory that is made in code pickles its paths as they were written")
 def test_a_relative_path_in_code_means_the_same_in_a_worker(driver, tmp_path, monkeypatch):
     shutil.copy(DEMO, tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)
@@ -186,7 +185,6 @@ def test_a_named_device_is_kept_or_refused(on_each_card):
     assert second["0 in a file"].findings[0].line == 3
 
 
-@pytest.mark.xfail(strict=True, reason="a Setup made from a dict does not record its top-level device_id = 0")
 def test_a_device_named_in_a_dict_is_not_changed(on_each_card):
     assert [code for code, _ in brief(on_each_card["unhidden"][1]["0 in a dict"])] == ["no-such-device"]
 
@@ -207,7 +205,6 @@ def test_a_task_with_no_gpu_takes_none(driver):
         assert "Ray gave this actor or task no GPU. To mend that, ask Ray for one with `num_gpus=1`" in str(refusal)
 
 
-@pytest.mark.xfail(strict=True, reason="creation makes a new Selection, without what for_this_process skipped")
 def test_the_report_says_that_ray_gave_no_gpu(driver):
     for job in [(create, factory("cuda", "cpu")), (hand_over, factory("cuda", "cpu"), DEMO)]:
         skipped = driver(in_task, {}, *job).report.skipped

@@ -75,7 +75,7 @@ def same_device(setup: Setup) -> Iterator[Finding]:
 
 def device_reaches_one(setup: Setup) -> Iterator[Finding]:
     """With the CPU alone it is no mistake: an environment for laptops leaves it standing."""
-    if setup.listed(NumberedDeviceOptions) or "device_id" not in setup.provenance.origins:
+    if not setup.device_id or setup.listed(NumberedDeviceOptions):
         return
     if others := [name for name, table in zip(setup.names, setup.providers, strict=True) if _lacks_a_device(table)]:
         predicate = f"does not reach {all_of(others)}, whose devices are counted in another way"

@@ -1,10 +1,13 @@
 """A setup with some keys changed. The one that is given stays as it is."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from epconfig.config.setup import Setup
+from epconfig.config.settings import Setting
+from epconfig.config.setup import PLUGINS, Setup
+from epconfig.options.kinds import Items, Role
 from epconfig.options.provider import short_name
 from epconfig.options.table import AnyTable, build, given
 
@@ -21,8 +24,27 @@ def with_values(setup: Setup, values: Mapping[str, object]) -> Setup:
         setup,
         providers=tuple(_edited(table, short_name(table), values) for table in setup.providers),
         session=_edited(setup.session, "session", values),
+        plugins={name: _edited(table, f"{PLUGINS}.{name}", values) for name, table in setup.plugins.items()},
         shapes={} if "shapes" in values else setup.shapes,
     )
+
+
+def with_absolute_paths(setup: Setup) -> Setup:
+    """For a process with another working directory. A file's paths are absolute already, but not those set in code."""
+    anchored = {each.key: _absolute_value(each) for each in setup.settings() if each.starts_at_its_layer}
+    model, cache_dir = (path and _absolute(path) for path in (setup.model, setup.cache_dir))
+    return replace(with_values(setup, anchored), model=model, cache_dir=cache_dir)
+
+
+def _absolute_value(setting: Setting) -> object:
+    loads = setting.option.location and setting.option.location.role is Role.LOADS
+    # A library with no folder is looked up by the system.
+    paths = [path if loads and not os.path.dirname(path) else _absolute(path) for path in setting.paths]
+    return paths if isinstance(setting.option.kind, Items) else paths[0]
+
+
+def _absolute(path: str) -> str:
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)  # abspath would drop a prefix's last slash.
 
 
 def _edited(table: AnyTable, prefix: str, changes: Mapping[str, object]) -> AnyTable:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PrivateAttr
+from pydantic import ConfigDict, Field, PrivateAttr, SerializerFunctionWrapHandler, model_serializer
 
 from epconfig.codes import Code
 from epconfig.config.provenance import Provenance
@@ -186,8 +186,21 @@ class SessionConfig(Table):
         for name in PROVIDERS:
             offer_device(getattr(self, name), self.device_id or 0)
 
+    def _with_no_device_of_their_own(self) -> list[str]:
+        return [name for name in PROVIDERS if "device_id" not in getattr(self, name).model_fields_set]
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump_fields: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # A dumped device_id would be read back as the provider's own choice. A return type would replace the schema.
+        dumped = dump_fields(self)
+        for name in self._with_no_device_of_their_own():
+            dumped.get(name, {}).pop("device_id", None)
+        return dumped
+
     def _copy(self) -> "SessionConfig":
         copy = super()._copy()
+        for name in self._with_no_device_of_their_own():
+            getattr(copy, name).model_fields_set.discard("device_id")
         copy._provenance = self._provenance.after_edits(dict(flattened(self)))
         return copy
 

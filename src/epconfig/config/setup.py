@@ -44,6 +44,8 @@ class Setup:
     """By the name of the table."""
     cache_dir: str | None = None
     cpus_shared_by: int | None = None
+    device_id: int | None = None
+    """The top-level one, which the providers have already been offered."""
     plugins: dict[str, PluginSettings] = field(default_factory=dict)
     """By the provider's name in a file."""
 
@@ -63,6 +65,7 @@ class Setup:
             arenas={CPU_ARENA: config.cpu_arena, CUDA_ARENA: config.cuda_arena},
             cache_dir=config.cache_dir,
             cpus_shared_by=config.cpus_shared_by,
+            device_id=config.device_id,
             plugins=given(config.plugins),
         )
 

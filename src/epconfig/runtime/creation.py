@@ -33,7 +33,7 @@ from epconfig.runtime.readback import confirm
 from epconfig.runtime.report import SessionReport
 from epconfig.runtime.session import Session
 from epconfig.runtime.source import TAKES_DATA_FOLDER_FROM, model_source, needs_a_file
-from epconfig.runtime.worker import for_this_process
+from epconfig.runtime.worker import for_this_process, selection_for_this_process
 
 
 class _Skipped(Exception):
@@ -41,12 +41,12 @@ class _Skipped(Exception):
 
 
 def create(setup: Setup, model: ModelData) -> Session:
-    setup = for_this_process(setup)
+    selection = selection_for_this_process(setup)
+    setup = selection.listed
     inspection = inspect(setup, model)
     inspection.check_data_folder()
     setup.provenance.enforce([*_check_here(setup), *overwrites(setup, model.path, inspection)])
-    selection = Selection(setup)
-    for provider in setup.providers:
+    for provider in selection.active.providers:
         selection.try_provider(provider)
     active = selection.active
     missing = [*absent_inputs(active, model.path, "error"), *unloadable_libraries(active.places(model.path))]
@@ -120,10 +120,10 @@ def arguments_for_others(setup: Setup, model: ModelData | None) -> dict[str, Any
 
 
 def verify(setup: Setup, session: Any) -> SessionReport:
-    setup = for_this_process(setup)
+    selection = selection_for_this_process(setup)
+    setup = selection.listed
     setup.provenance.enforce(_check_here(setup))
-    selection = Selection(setup)
-    for provider in setup.providers:
+    for provider in selection.active.providers:
         if provider.provider in session.get_providers():
             if obstacle := obstacle_shown_by(session, provider, setup):
                 selection.skip(provider, obstacle)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from epconfig.checks import check_setup
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
+from epconfig.config.editing import with_absolute_paths
 from epconfig.config.schema import ProviderList, ProviderName, SessionConfig, provider_class
 from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, PLUGINS, Setup
 from epconfig.errors import ConfigError, Finding, ModelError, error, under
@@ -136,6 +137,9 @@ class SessionFactory:
         from epconfig.runtime import creation
 
         return creation.verify(self._setup, session)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_setup": with_absolute_paths(self._setup)}
 
     def __repr__(self) -> str:
         return f"SessionFactory({list(self._setup.providers)!r}, require={list(self._setup.require)!r})"

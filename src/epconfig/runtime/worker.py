@@ -61,7 +61,7 @@ def _visible_to_cuda() -> str | None:
 
 def _moved(setup: Setup, strays: Sequence[GPUProviderOptions], devices: Sequence[int]) -> Setup:
     """Only a provider that names no device is moved."""
-    is_named_for_all = _DEVICE in setup.provenance.origins or _DEVICE in setup.provenance.edited
+    is_named_for_all = setup.device_id is not None
     named = {setup.option_key(gpu, _DEVICE): gpu for gpu in strays if is_named_for_all or _DEVICE in given(gpu)}
     allowed = f"Ray gave this actor or task only device {', '.join(map(str, devices))}"
     setup.provenance.enforce(
