@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 import click
@@ -12,7 +11,7 @@ import click
 from epconfig.checks.files import same_file
 from epconfig.codes import Code
 from epconfig.config.limits import DEFAULT_TIMEOUT
-from epconfig.errors import ConfigError, EpconfigError
+from epconfig.errors import ConfigError
 from epconfig.options.kinds import Kind
 from epconfig.options.names import either, suggest
 
@@ -93,15 +92,6 @@ def check_output(output: str, inputs: Iterable[str], suffixes: Sequence[str] = (
     for name in inputs:
         if same_file(output, name):
             raise click.BadParameter(f"it would overwrite {name}, which is an input", param_hint="--output")
-
-
-def make_room_for(output: str) -> None:
-    folder = Path(output).parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
-    except OSError as failure:
-        raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
 
 
 def timeout_option(job: str) -> Callable[[Command], Command]:

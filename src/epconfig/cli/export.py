@@ -3,12 +3,12 @@ from pathlib import Path
 import click
 
 from epconfig.api import load
-from epconfig.cli.arguments import check_output, env_option, make_room_for, parsed_as, set_option
+from epconfig.cli.arguments import check_output, env_option, parsed_as, set_option
 from epconfig.cli.output import exit_for, print_file, print_findings, reporting_failure
 from epconfig.config.schema import ProviderName
 from epconfig.config.stack import read_stack
 from epconfig.interop.conversion import FORMATS, exported
-from epconfig.tuning.saving import write_whole
+from epconfig.tuning.saving import make_room_for, write_whole
 
 
 @click.command()

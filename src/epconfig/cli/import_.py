@@ -10,7 +10,6 @@ from epconfig.cli.arguments import (
     check_output,
     findings_format_option,
     ignore_option,
-    make_room_for,
     parsed_as,
     strict_option,
 )
@@ -21,7 +20,7 @@ from epconfig.interop.conversion import FORMATS, STANDARD_INPUT, imported
 from epconfig.interop.incoming import Incoming
 from epconfig.interop.java import UnnamedProviderError
 from epconfig.options.releases import ReleaseRange
-from epconfig.tuning.saving import write_whole
+from epconfig.tuning.saving import make_room_for, write_whole
 
 
 @click.command("import")

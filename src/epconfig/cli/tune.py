@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from epconfig.api import load
-from epconfig.cli.arguments import SECONDS, Positive, check_output, format_option, make_room_for
+from epconfig.cli.arguments import SECONDS, Positive, check_output, format_option
 from epconfig.cli.measuring import ending_cleanly, progress_bar, setup_for, workload_options
 from epconfig.cli.output import print_json, reporting_failure, say
 from epconfig.config.editing import with_values
@@ -60,7 +60,7 @@ def tune(
     output_format: str,
 ) -> None:
     """Search for faster settings, and write them as a config. Ctrl-C keeps the best so far."""
-    from epconfig.tuning.saving import save
+    from epconfig.tuning.saving import make_room_for, save
     from epconfig.tuning.search import Goal, Search
 
     objective = objective or ("latency" if concurrency == 1 else "throughput")

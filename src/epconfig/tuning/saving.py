@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import tomlkit
@@ -45,6 +46,15 @@ def config_text(
     is_toml = path.suffix.lower() == ".toml"
     text = tomlkit.dumps(values) if is_toml else yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     return "".join(f"# {line}\n" for line in comments) + text
+
+
+def make_room_for(output: str) -> None:
+    folder = Path(output).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as failure:
+        raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
 
 
 def write_whole(path: Path, text: str) -> None:
