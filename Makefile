@@ -12,7 +12,7 @@ RELEASE_TESTS ?= tests/runtime/test_releases.py tests/runtime/test_options.py te
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-releases lint bench
+.PHONY: demo test test-releases lint docs bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/epconfig validate configs
@@ -34,6 +34,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-base
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed

@@ -1,6 +1,7 @@
 """The manual's examples run, and its lists are complete."""
 
 import re
+import runpy
 import shutil
 import sys
 
@@ -58,17 +59,26 @@ def test_the_examples_of_running_compute_what_they_say(machine, tmp_path):
     assert run_the_python_of(RUNNING, tmp_path) == (WEBGPU if machine == "webgpu" else CPU)
 
 
-def test_the_table_of_codes_says_what_explain_says():
-    listed = re.findall(r"(?m)^\| `([a-z0-9-]+)` \| (.*) \|$", (ROOT / "docs/findings.md").read_text())
-    assert dict(listed) == {code.value: code.meaning for code in Code}
+def test_the_reference_is_up_to_date():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text(encoding="utf-8") != text] == [], (
+        "run `make docs`"
+    )
+    listed = re.findall(r"(?m)^\| `(\S+)` \|", "".join(pages.values()))
+    assert {*(code.value for code in Code), "gpu_mem_limit", "library", "session.disable_prepacking"} <= set(listed)
 
 
 def test_every_public_name_is_in_the_pages_on_the_library():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("library.md", "memory.md", "running.md"))
+    page = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("library.md", "memory.md", "providers.md", "running.md")
+    )
     assert [name for name in epconfig.__all__ if not re.search(rf"\b{name}\b", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_to_a_file(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_link_leads_to_a_file_and_its_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

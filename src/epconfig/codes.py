@@ -1,4 +1,4 @@
-"""The finding codes. `epconfig explain` prints these texts, and the manual's table is held to them."""
+"""The finding codes. `epconfig explain` prints these texts, and the manual's table is made from them."""
 
 from enum import Enum
 
@@ -22,7 +22,7 @@ class Code(Enum):
     )
     SYNTAX_ERROR = (
         "syntax-error",
-        "The file is not valid TOML or YAML, or an options string is malformed, so none of it is read",
+        "The file is not valid TOML or YAML, or an options string or an import is malformed, so none of it is read",
         "mend the syntax on that line, or just above it",
     )
     UNSUPPORTED_YAML = (
@@ -63,7 +63,7 @@ class Code(Enum):
     )
     UNKNOWN_PROVIDER = (
         "unknown-provider",
-        "No such provider. onnxruntime would run on the CPU instead",
+        "No such provider, so onnxruntime would run on the CPU. A warning for a full name that may be a plugin's",
         "use a short name such as cuda, or a full one such as CUDAExecutionProvider",
     )
     UNSETTABLE_OPTION = (
@@ -99,8 +99,9 @@ class Code(Enum):
     )
     UNSUPPORTED_RELEASE = (
         "unsupported-release",
-        "A target release lacks the key or value, or cannot load the model: its opset, its IR version, or external "
-        "data outside its folder. A warning where that release would ignore the setting, or may not run the model",
+        "A target release lacks the provider, key or value, or cannot load the model: its opset, its IR version, or "
+        "external data outside its folder. A warning where that release would ignore the setting, skip the provider, "
+        "or may not run the model",
         "do without it, or raise the config's onnxruntime to the release that has it",
     )
     IGNORED_OPTION = (
@@ -187,8 +188,8 @@ class Code(Enum):
     )
     NO_SUCH_DEVICE = (
         "no-such-device",
-        "The device id is not below the number of GPUs",
-        "use a lower id, or make more GPUs visible",
+        "The device that is named is not among those of its kind here, or is not the one that Ray gave",
+        "name another, or make more devices visible",
     )
     REFUSED_BY_RUNTIME = (
         "refused-by-runtime",
@@ -197,7 +198,7 @@ class Code(Enum):
     )
     NOT_APPLIED = (
         "not-applied",
-        "The live session differs from what was sent, so onnxruntime misread or changed a setting",
+        "A setting did not reach the live session: onnxruntime misread, changed or passed over it",
         "write the value in onnxruntime's own form, or move it out of unchecked",
     )
     RUNS_ON_CPU = (
