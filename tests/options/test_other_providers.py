@@ -21,7 +21,9 @@ from epconfig import (
     load,
 )
 from epconfig.config.schema import PROVIDERS
+from epconfig.config.setup import Setup
 from epconfig.options.provider import OfferedDevice, short_name
+from epconfig.tuning.saving import save
 from tests.support.commands import as_json
 from tests.support.findings import refused, summary, verdict
 from tests.support.models import CPU, RELU, matmul
@@ -232,6 +234,17 @@ def test_any_other_provider_has_a_table_that_layers_copies_and_dumps(write, monk
     assert summary(refused(setattr, config, DNNL, {"a": 1})) == [("unknown-option", f"{DNNL}.a")]
     setattr(config, DNNL, None)
     assert SessionFactory.from_config(config).to_kwargs()["provider_options"] == [{}]
+
+
+def test_a_saved_config_keeps_the_plugins_that_it_lists(write, tmp_path):
+    text = """
+        providers = ["AcmeEp", "qnn"]
+        env.other.providers = ["webgpu"]
+        plugins = { AcmeEp = {}, qnn.library = "qnn.so", webgpu.device_index = 1 }
+    """
+    config = load(write(text))
+    save(tmp_path / "saved.toml", config, Setup.of(config), [], None)
+    assert verdict(tmp_path / "saved.toml") == ["warning missing-file plugins.qnn.library"]
 
 
 def test_one_file_serves_a_machine_that_has_none_of_its_accelerators(write):

@@ -38,8 +38,9 @@ def names_are_known(setup: Setup) -> Iterator[Finding]:
 
 
 def rivals(setup: Setup) -> Iterator[Finding]:
+    names = set(setup.names)
     for provider in setup.providers:
-        for rival in set(provider._rivals).intersection(setup.names):
+        for rival in names.intersection(provider._rivals):
             predicate = f"lists both {short_name(provider)} and {rival}, which onnxruntime refuses"
             yield error(Code.CONFLICTING_OPTIONS, "providers", predicate, "give each an environment of its own")
 

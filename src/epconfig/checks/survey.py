@@ -57,11 +57,11 @@ def survey(
     if not result.checked:
         nothing = error(Code.NOTHING_TO_CHECK, "", "no config was found", "a config has a `providers` key")
         result.findings.append(replace(nothing, file=", ".join(paths) or None))
-    result.findings = [_with_hint(found) for found in dict.fromkeys(result.findings) if found.code not in ignored]
+    result.findings = [with_hint(found) for found in dict.fromkeys(result.findings) if found.code not in ignored]
     return result
 
 
-def _with_hint(found: Finding) -> Finding:
+def with_hint(found: Finding) -> Finding:
     """Where a rule had no advice of its own."""
     if found.hint:
         return found

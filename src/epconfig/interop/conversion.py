@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from epconfig.checks.model import forecast
-from epconfig.checks.survey import _with_hint
+from epconfig.checks.survey import with_hint
 from epconfig.checks.validation import Validator, check_layers
 from epconfig.codes import Code
 from epconfig.config import limits
@@ -65,13 +65,13 @@ def imported(
         form.read(_text_of(source.name), source)
         limits.enforce(source.data)
     except ConfigError as refused:
-        return None, [_with_hint(replace(found, file=source.name, line=found.line or 1)) for found in refused.findings]
+        return None, [with_hint(replace(found, file=source.name, line=found.line or 1)) for found in refused.findings]
     if validator.onnxruntime:  # The config may be valid for those releases alone.
         source.put(Slot("", "onnxruntime"), validator.onnxruntime, 1)
     stack = read_stack(source.name, lambda _: source)
     resolved = check_layers(stack, stack.base)
     checked = [*validator.check(stack, is_base=False), *_libraries_without_folders(source, resolved.setup)]
-    findings = [_with_hint(source.advised(found)) for found in checked if found.code not in validator.ignored]
+    findings = [with_hint(source.advised(found)) for found in checked if found.code not in validator.ignored]
     # Even an error that is ignored may stand for a value that the config would lack.
     if any(found.severity == "error" for found in checked):
         return None, findings

@@ -14,7 +14,7 @@ import yaml
 from epconfig.checks import session, unused
 from epconfig.config.schema import FORMAT_VERSION, SessionConfig
 from epconfig.config.settings import settings_in
-from epconfig.config.setup import Setup
+from epconfig.config.setup import PLUGINS, Setup
 from epconfig.errors import EpconfigError
 from epconfig.options.kinds import Items
 from epconfig.options.table import Table, build, given
@@ -51,8 +51,9 @@ def config_text(
 def make_room_for(output: str) -> None:
     folder = Path(output).parent
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
+        if not _is_a_stream(Path(output)):
+            folder.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
     except OSError as failure:
         raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
 
@@ -62,13 +63,21 @@ def write_whole(path: Path, text: str) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
+        if _is_a_stream(path):
+            path.write_text(text, encoding="utf-8")
+        else:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
     except OSError as failure:
         raise EpconfigError(f"{path} cannot be written: {failure.strerror}") from None
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _is_a_stream(path: Path) -> bool:
+    """A pipe, or a device such as /dev/null. It must be written to, never replaced."""
+    return path.is_fifo() or path.is_char_device()
 
 
 def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
@@ -80,6 +89,8 @@ def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
     top = {name: value for name, value in given(config).items() if name not in tuned.tables}
     values = _plain({"version": FORMAT_VERSION, "model": None, **top, **tables, "session": tuned.session})
     values["model"] = tuned.model
+    # Even an empty one counts: it says that its provider's name is meant.
+    values[PLUGINS] = {name: _plain(table) for name, table in tuned.plugins.items() if name in tuned.names} or None
     alone = Setup.of(build(SessionConfig, values))
     idle = {
         found.key for rule in (unused.tables, unused.cache_dir, session.sharing_needs_auto) for found in rule(alone)
