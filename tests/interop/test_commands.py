@@ -197,12 +197,10 @@ def test_an_output_that_is_a_link_stays_one(write):
     assert (Path("link").is_symlink(), Path("kept/options").read_text()) == (True, "device_id=0;\n")
 
 
-def test_an_output_that_is_a_pipe_is_written_to_and_stays_one():
+def test_an_output_that_is_a_pipe_is_refused_and_stays_one():
     os.mkfifo("pipe")
-    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
-    export(ON_CUDA, "java", "-o", "pipe")
-    assert (Path("pipe").is_fifo(), os.read(reader, 100)) == (True, b"device_id=0;\n")
-    os.close(reader)
+    export(ON_CUDA, "java", "-o", "pipe", status=2)
+    assert Path("pipe").is_fifo()
 
 
 def test_an_ignored_error_passes_a_check_but_writes_no_config(write):

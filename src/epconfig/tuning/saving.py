@@ -51,9 +51,8 @@ def config_text(
 def make_room_for(output: str) -> None:
     folder = Path(output).parent
     try:
-        if not _is_a_stream(Path(output)):
-            folder.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=folder).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
     except OSError as failure:
         raise EpconfigError(f"{output} cannot be written: {failure.strerror}") from None
 
@@ -63,21 +62,13 @@ def write_whole(path: Path, text: str) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        if _is_a_stream(path):
-            path.write_text(text, encoding="utf-8")
-        else:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
     except OSError as failure:
         raise EpconfigError(f"{path} cannot be written: {failure.strerror}") from None
     finally:
         with suppress(OSError):
             draft.unlink()
-
-
-def _is_a_stream(path: Path) -> bool:
-    """A pipe, or a device such as /dev/null. It must be written to, never replaced."""
-    return path.is_fifo() or path.is_char_device()
 
 
 def _values(config: SessionConfig, tuned: Setup) -> dict[str, Any]:
