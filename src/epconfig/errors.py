@@ -1,6 +1,6 @@
 """Findings, and the exceptions that carry them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -75,6 +75,22 @@ class ConfigError(EpconfigError, ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.findings,)
+
+
+class Refusals(list[Finding]):
+    """The errors of several values, gathered so that they can be raised at once."""
+
+    def parse(self, key: str, parse: Callable[[Any], Any], value: object) -> Any:
+        """None if the value is refused."""
+        try:
+            return parse(value)
+        except ConfigError as refused:
+            self += under(key, refused.findings)
+            return None
+
+    def raise_any(self) -> None:
+        if self:
+            raise ConfigError(dict.fromkeys(self))
 
 
 class ProviderUnavailableError(EpconfigError):

@@ -67,7 +67,7 @@ def order(setup: Setup) -> Iterator[Finding]:
 
 
 def same_device(setup: Setup) -> Iterator[Finding]:
-    devices = {short_name(gpu): gpu.device_id for gpu in setup.providers if isinstance(gpu, GPUProviderOptions)}
+    devices = {short_name(gpu): gpu.device_id for gpu in setup.all_listed(GPUProviderOptions)}
     if len(set(devices.values())) > 1 and setup.knows("device_id", *(f"{name}.device_id" for name in devices)):
         *others, last = sorted(devices, key=devices.__getitem__)
         predicate = f"is {devices[last]}, but {others[0]} is on device {devices[others[0]]}"
@@ -78,7 +78,7 @@ def device_reaches_one(setup: Setup) -> Iterator[Finding]:
     """With the CPU alone it is no mistake: an environment for laptops leaves it standing."""
     if not setup.device_id or setup.listed(NumberedDeviceOptions):
         return
-    if others := [name for name, table in zip(setup.names, setup.providers, strict=True) if _lacks_a_device(table)]:
+    if others := [short_name(provider) for provider in setup.providers if _lacks_a_device(provider)]:
         predicate = f"does not reach {all_of(others)}, whose devices are counted in another way"
         yield warning(Code.IGNORED_OPTION, "device_id", predicate, f"choose the device in [{others[0]}]")
 

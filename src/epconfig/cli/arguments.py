@@ -57,13 +57,15 @@ def parsed_as(kind: Kind) -> Callable[[click.Context, click.Parameter, str | Non
 
 
 def pairs_option(
-    flag: str, name: str, metavar: str, help: str, kind: Kind | None = None
+    flag: str, name: str, metavar: str, help: str, kind: Kind | None = None, *, keys: Kind | None = None
 ) -> Callable[[Command], Command]:
-    """A repeatable NAME=VALUE. With no kind, the values stay text."""
+    """A repeatable NAME=VALUE. With no kind for them, values and keys stay text."""
 
     def parse(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
-        written = _pairs(parameter, values)
-        return {key: parsed_as(kind)(context, parameter, text) if kind else text for key, text in written.items()}
+        def read(kind: Kind | None, text: str) -> Any:
+            return parsed_as(kind)(context, parameter, text) if kind else text
+
+        return {read(keys, key): read(kind, text) for key, text in _pairs(parameter, values).items()}
 
     return click.option(flag, name, metavar=metavar, multiple=True, callback=parse, help=help)
 

@@ -8,7 +8,6 @@ import click
 from epconfig.cli.arguments import format_option, pairs_option, parsed_as, timeout_option
 from epconfig.cli.output import print_findings, print_json, say
 from epconfig.config.schema import ProviderName, provider_class
-from epconfig.errors import ConfigError
 from epconfig.options.kinds import Items
 from epconfig.runtime.doctor import diagnose
 
@@ -22,17 +21,18 @@ def _full_names(context: click.Context, parameter: click.Parameter, values: Sequ
 @click.option(
     "--require", metavar="PROVIDER", multiple=True, callback=_full_names, help="Fail unless it is usable. Repeatable."
 )
-@pairs_option("--plugin", "plugins", "PROVIDER=LIBRARY", "Also try a plugin that is in no package. Repeatable.")
+@pairs_option(
+    "--plugin",
+    "plugins",
+    "PROVIDER=LIBRARY",
+    "Also try a plugin that is in no package. Repeatable.",
+    keys=ProviderName(),
+)
 @timeout_option("each provider")
 @format_option("text", "json")
 def doctor(require: set[str], plugins: dict[str, str], timeout: float, output_format: str) -> None:
     """Say which providers work here, why not, and the fix."""
-    try:
-        libraries = {
-            provider_class(ProviderName().parse(name)).provider: os.path.abspath(path) for name, path in plugins.items()
-        }
-    except ConfigError as refused:
-        raise click.BadParameter(str(refused.findings[0].message), param_hint="--plugin") from None
+    libraries = {provider_class(name).provider: os.path.abspath(path) for name, path in plugins.items()}
     diagnosis = diagnose(timeout, require, libraries)
     if output_format == "json":
         print_json(asdict(diagnosis))

@@ -33,9 +33,8 @@ class Addition:
 
 def additions(setup: Setup) -> Iterator[Addition]:
     """All that may be added, each with the condition for it."""
-    for provider in setup.providers:
-        key = f"{short_name(provider)}.device_id"
-        if isinstance(provider, NumberedDeviceOptions) and key not in setup.provenance.origins:
+    for provider in setup.all_listed(NumberedDeviceOptions):
+        if (key := f"{short_name(provider)}.device_id") not in setup.provenance.origins:
             shared = "device_id" in setup.provenance.origins
             yield Addition(key, str(provider.device_id), "from device_id" if shared else "the default device")
     if RECORD_PLACEMENT not in native_entries(setup.session):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from epconfig.config.settings import Setting
 from epconfig.config.setup import PLUGINS, Setup
-from epconfig.options.kinds import Items, Role
+from epconfig.options.kinds import Role
 from epconfig.options.provider import short_name
 from epconfig.options.table import AnyTable, build, given
 
@@ -39,8 +39,7 @@ def with_absolute_paths(setup: Setup) -> Setup:
 def _absolute_value(setting: Setting) -> object:
     loads = setting.option.location and setting.option.location.role is Role.LOADS
     # A library with no folder is looked up by the system.
-    paths = [path if loads and not os.path.dirname(path) else _absolute(path) for path in setting.paths]
-    return paths if isinstance(setting.option.kind, Items) else paths[0]
+    return setting.with_paths(lambda path: path if loads and not os.path.dirname(path) else _absolute(path))
 
 
 def _absolute(path: str) -> str:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -14,10 +14,10 @@ from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
 from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
 from epconfig.config.tree import origins_in, overlay, plain
-from epconfig.errors import ConfigError, Finding, error, under
+from epconfig.errors import ConfigError, Finding, Refusals, error
 from epconfig.options.arena import ArenaSettings
 from epconfig.options.entries import ENTRIES
-from epconfig.options.kinds import Address, Items
+from epconfig.options.kinds import Address
 from epconfig.options.names import either, fold, suggest
 from epconfig.options.other import PUT_UNDER_UNCHECKED
 from epconfig.options.session import SessionSettings
@@ -78,20 +78,16 @@ def _drop(table: dict[str, Any], keys: set[str], prefix: str = "") -> bool:
 
 def _anchor_paths(config: SessionConfig, settings: Iterable[Setting], origins: Mapping[str, Origin]) -> list[Finding]:
     """Start each relative path at the layer that names it. A folder's own name can make a path invalid."""
-    findings = []
+    refusals = Refusals()
     for setting in settings:
         if not setting.starts_at_its_layer:
             continue
-        kind = setting.option.kind
-        paths = [_anchored(path, origins[setting.key].source.folder) for path in setting.paths]
+        anchored = setting.with_paths(partial(_anchored, folder=origins[setting.key].source.folder))
         *tables, name = setting.path
         table: Any = reduce(getattr, tables, config)
         values = table if isinstance(table, dict) else vars(table)  # Assignment would validate the whole table again.
-        try:
-            values[name] = kind.parse(paths if isinstance(kind, Items) else paths[0])
-        except ConfigError as refused:
-            findings += under(setting.key, refused.findings)
-    return findings
+        values[name] = refusals.parse(setting.key, setting.option.kind.parse, anchored) or values[name]
+    return refusals
 
 
 def _anchored(path: str, folder: str) -> str:

@@ -1,7 +1,7 @@
 """A flat view of the values that are set, each beside its declaration."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
@@ -54,6 +54,11 @@ class Setting:
     def starts_at_its_layer(self) -> bool:
         """Whether it holds paths that epconfig resolves, as against those that onnxruntime gets as written."""
         return bool(self.paths) and self.checked and not self.relative_to
+
+    def with_paths(self, change: Callable[[str], str]) -> str | list[str]:
+        """The value, with each of its paths changed."""
+        paths = list(map(change, self.paths))
+        return paths if isinstance(self.option.kind, Items) else paths[0]
 
     def is_on(self, neighbour: str) -> bool:
         return self.neighbours.get(neighbour) not in (None, False, "", "0", "false", "False", "off")

@@ -85,7 +85,10 @@ class Setup:
         return {name: arena for name, arena in self.arenas.items() if arena.shared and name in usable}
 
     def listed(self, kind: type[AnyProvider]) -> AnyProvider | None:
-        return next((provider for provider in self.providers if isinstance(provider, kind)), None)
+        return next(iter(self.all_listed(kind)), None)
+
+    def all_listed(self, kind: type[AnyProvider]) -> list[AnyProvider]:
+        return [provider for provider in self.providers if isinstance(provider, kind)]
 
     def table(self, kind: type[AnyProvider]) -> AnyProvider | None:
         """A provider's options, listed or not."""

@@ -14,7 +14,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from epconfig.codes import Code
-from epconfig.errors import ConfigError, error, under
+from epconfig.errors import ConfigError, Refusals, error
 from epconfig.options.names import either, fold, suggest
 
 INT32_MAX = 2**31 - 1
@@ -64,14 +64,10 @@ def _numeral(value: object) -> str:
 
 def parse_fields(instance: object, parsers: Mapping[str, Callable[[Any], object]]) -> None:
     """Put the fields of a frozen dataclass in their canonical forms, or raise all that is wrong with them."""
-    findings = []
+    refusals = Refusals()
     for name, parse in parsers.items():
-        try:
-            object.__setattr__(instance, name, parse(getattr(instance, name)))
-        except ConfigError as refused:
-            findings += under(name, refused.findings)
-    if findings:
-        raise ConfigError(findings)
+        object.__setattr__(instance, name, refusals.parse(name, parse, getattr(instance, name)))
+    refusals.raise_any()
 
 
 class Kind:
@@ -314,14 +310,9 @@ class Items(Kind):
     separators: str = ","
 
     def parse(self, value: Any) -> Any:
-        items, findings = [], []
-        for written in self.split(value):
-            try:
-                items.append(self.item.parse(written))
-            except ConfigError as refused:
-                findings += refused.findings
-        if findings:
-            raise ConfigError(dict.fromkeys(findings))
+        refusals = Refusals()
+        items = [refusals.parse("", self.item.parse, written) for written in self.split(value)]
+        refusals.raise_any()
         return items
 
     def describe(self) -> str:

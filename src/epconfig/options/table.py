@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from epconfig.codes import Code
-from epconfig.errors import ConfigError, Finding, error, under
+from epconfig.errors import ConfigError, Finding, Refusals, error, under
 from epconfig.options.declaration import Option
 from epconfig.options.kinds import Kind, Text, refusal, shown
 from epconfig.options.names import fold, suggest
@@ -57,7 +57,7 @@ class Table(BaseModel, metaclass=_TableType):
         if not isinstance(written, Mapping):
             raise refusal(f"must be a table, not {shown(written)}")
         values: dict[str, Any] = {}
-        findings: list[Finding] = []
+        findings = Refusals()
         for key, value in written.items():
             name = option_name(cls, str(key))
             if name is None:
@@ -68,20 +68,15 @@ class Table(BaseModel, metaclass=_TableType):
                 values[name] = value
         values = {name: value for name, value in values.items() if value is not None}
         findings += cls._clashes(values)
-        further = {}
-        for name in [name for name in values if name not in options_of(cls)]:
-            try:
-                further[name] = option_of(cls, name).kind.parse(values.pop(name))
-            except ConfigError as refused:
-                findings += under(name, refused.findings)
+        undeclared = [name for name in values if name not in options_of(cls)]
+        further = {name: findings.parse(name, option_of(cls, name).kind.parse, values.pop(name)) for name in undeclared}
         try:
             table = validate_fields(values)
         except ValidationError as invalid:
             raise ConfigError(findings + _findings_in(invalid)) from None
         except ConfigError as refused:
             raise ConfigError(findings + refused.findings) from None
-        if findings:
-            raise ConfigError(findings)
+        findings.raise_any()
         if further:
             table.__pydantic_extra__.update(further)
         table._remember(values)
@@ -163,21 +158,19 @@ class Named(Kind):
         if not isinstance(value, Mapping):
             raise refusal(f"must be a table, not {shown(value)}")
         parsed: dict[str, Any] = {}
-        findings: list[Finding] = []
+        refusals = Refusals()
         for parts, written in self.flatten(value):
-            name = ".".join(parts)
-            try:
-                if name in parsed:
-                    findings.append(duplicate(name))
-                if not name:
-                    raise refusal("has an empty name")
-                Text().parse(name)
-                parsed[name] = self.parse_item(name, written, with_hint=len(findings) < MOST_SUGGESTIONS)
-            except ConfigError as refused:
-                findings += under(name, refused.findings)
-        if findings:
-            raise ConfigError(findings)
+            if (name := ".".join(parts)) in parsed:
+                refusals.append(duplicate(name))
+            parse = partial(self._parse_named, name, with_hint=len(refusals) < MOST_SUGGESTIONS)
+            parsed[name] = refusals.parse(name, parse, written)
+        refusals.raise_any()
         return {name: item for name, item in parsed.items() if item is not None}
+
+    def _parse_named(self, name: str, value: Any, *, with_hint: bool) -> Any:
+        if not name:
+            raise refusal("has an empty name")
+        return self.parse_item(Text().parse(name), value, with_hint=with_hint)
 
     def describe(self) -> str:
         return f"a table whose keys stay exactly as typed; each value is {self.item.describe()}"
@@ -199,6 +192,10 @@ class Named(Kind):
 
 def duplicate(key: str) -> Finding:
     return error(Code.DUPLICATE_KEY, key, "is set twice", "keep one of the two")
+
+
+def _missing(key: str) -> Finding:
+    return error(Code.MISSING_KEY, key, "is missing")
 
 
 @cache
@@ -308,16 +305,15 @@ def build(table: type[AnyTable], values: object) -> AnyTable:
 
 
 def _parsed(table: type[AnyTable], values: Mapping[str, Any]) -> AnyTable:
-    fields, findings = {}, []
+    fields, refusals = {}, Refusals()
     for name, field in table.model_fields.items():
-        try:
-            if name not in values and field.is_required():
-                raise refusal("is missing", code=Code.MISSING_KEY)
-            fields[name] = options_of(table)[name].kind.parse(values[name]) if name in values else _default(field)
-        except ConfigError as refused:
-            findings += under(name, refused.findings)
-    if findings:
-        raise ConfigError(findings)
+        if name in values:
+            fields[name] = refusals.parse(name, options_of(table)[name].kind.parse, values[name])
+        elif field.is_required():
+            refusals.append(_missing(name))
+        else:
+            fields[name] = _default(field)
+    refusals.raise_any()
     return table.model_construct(set(values), **fields)
 
 
@@ -341,7 +337,7 @@ def _findings_in(invalid: ValidationError) -> list[Finding]:
         if isinstance(cause, ConfigError):
             findings += under(key, cause.findings)
         elif problem["type"] == "missing":
-            findings.append(error(Code.MISSING_KEY, key, "is missing"))
+            findings.append(_missing(key))
         else:
             findings.append(error(Code.INVALID_VALUE, key, f"is not valid: {problem['msg']}"))
     return findings

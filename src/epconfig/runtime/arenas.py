@@ -47,7 +47,7 @@ def _shared_unasked(setup: Setup, name: str, memory: MemoryInfo) -> Finding:
 
 
 def _cuda_memory(setup: Setup) -> set[MemoryInfo]:
-    gpus = [provider for provider in setup.providers if isinstance(provider, GPUProviderOptions)]
+    gpus = setup.all_listed(GPUProviderOptions)
     return {MemoryInfo("Cuda", device_id=gpu.device_id) for gpu in gpus if not probe(gpu, setup).obstacle}
 
 

@@ -11,7 +11,7 @@ from epconfig.codes import Code
 from epconfig.config.editing import with_absolute_paths
 from epconfig.config.schema import ProviderList, ProviderName, SessionConfig, provider_class
 from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, PLUGINS, Setup
-from epconfig.errors import ConfigError, Finding, ModelError, error, under
+from epconfig.errors import ConfigError, ModelError, Refusals, error
 from epconfig.model.data import ModelLike, as_model
 from epconfig.options.arena import ArenaSettings
 from epconfig.options.cpu import CPUProviderOptions
@@ -46,21 +46,13 @@ class SessionFactory:
         cpus_shared_by: int | None = None,
         plugins: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        findings: list[Finding] = []
-
-        def parse(key: str, kind: Kind, value: object) -> Any:
-            try:
-                return kind.parse(value)
-            except ConfigError as refused:
-                findings.extend(under(key, refused.findings))
-
-        listed = parse("providers", ProviderList(_Provider()), providers)
-        required = parse("require", Items(ProviderName(also=tuple(map(type, listed or ())))), require)
+        refusals = Refusals()
+        listed = refusals.parse("providers", ProviderList(_Provider()).parse, providers)
+        required = refusals.parse("require", Items(ProviderName(also=tuple(map(type, listed or ())))).parse, require)
         tables = {"session": session, "shapes": shapes, PLUGINS: plugins, CPU_ARENA: cpu_arena, CUDA_ARENA: cuda_arena}
         keys = {"providers": "cpu", "model": model, "cache_dir": cache_dir, "cpus_shared_by": cpus_shared_by}
-        rest = parse("", Section(SessionConfig), keys | tables)
-        if findings:
-            raise ConfigError(findings)
+        rest = refusals.parse("", Section(SessionConfig).parse, keys | tables)
+        refusals.raise_any()
         self._adopt(replace(Setup.of(rest), providers=tuple(listed), require=tuple(required), unlisted=()))
 
     @classmethod

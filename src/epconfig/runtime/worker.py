@@ -28,7 +28,7 @@ def for_this_process(setup: Setup) -> Setup:
 def selection_for_this_process(setup: Setup) -> Selection:
     """With threads counted, and GPU providers on a card that Ray gave, or skipped if it gave none."""
     setup = with_threads_counted(setup)
-    gpus = [provider for provider in setup.providers if isinstance(provider, GPUProviderOptions)]
+    gpus = setup.all_listed(GPUProviderOptions)
     if not gpus or not (share := ray_share()):
         return Selection(setup)
     devices = _devices_of(share.gpus)

@@ -16,7 +16,6 @@ from epconfig.config.schema import FORMAT_VERSION, SessionConfig
 from epconfig.config.settings import settings_in
 from epconfig.config.setup import PLUGINS, Setup
 from epconfig.errors import EpconfigError
-from epconfig.options.kinds import Items
 from epconfig.options.table import Table, build, given
 
 
@@ -37,10 +36,9 @@ def config_text(
     folder = os.path.realpath(path.parent)
     for setting in settings_in(build(SessionConfig, values)):
         if setting.starts_at_its_layer:
-            paths = [each if stays_absolute(each) else _from_folder(each, folder) for each in setting.paths]
             *tables, name = setting.path
             table: Any = reduce(dict.__getitem__, tables, values)
-            table[name] = paths if isinstance(setting.option.kind, Items) else paths[0]
+            table[name] = setting.with_paths(lambda each: each if stays_absolute(each) else _from_folder(each, folder))
     if env:
         values["env"] = {env: {}}
     is_toml = path.suffix.lower() == ".toml"
