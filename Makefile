@@ -21,13 +21,19 @@ demo: $(VENV)/.has-base
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# The facts about releases, against each wheel in turn. Only one is on disk at a time.
-test-releases: $(VENV)/.has-test
-	set -e; for minor in $(MINORS); do \
-	  rm -rf $(VENV)/release; \
-	  $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/release "onnxruntime-gpu==1.$$minor.*"; \
-	  PYTHONPATH=$(abspath $(VENV))/release $(BIN)/python -m pytest $(PYTEST_ARGS) $(RELEASE_TESTS); \
-	done
+# The facts about releases, against each wheel. Two old ones get all the tests that depend on the release, and the
+# first that takes the plugins gets theirs. A wheel is on disk only while it is tested.
+test-releases: $(addprefix test-1.,$(MINORS))
+
+test-1.19 test-1.22: RELEASE_TESTS = tests/runtime tests/execution tests/model tests/cli/test_commands.py \
+  --ignore tests/runtime/test_openvino.py
+test-1.24: RELEASE_TESTS += tests/runtime/test_plugins.py
+
+test-1.%: $(VENV)/.has-test
+	rm -rf $(VENV)/$@
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(VENV)/$@ "onnxruntime-gpu==1.$*.*"
+	PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m pytest $(PYTEST_ARGS) $(RELEASE_TESTS)
+	rm -r $(VENV)/$@
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
