@@ -188,7 +188,7 @@ def test_neither_command_needs_onnxruntime_and_only_triton_needs_its_extra():
     """
     output = output_of(sys.executable, "-c", program, status=3)
     assert [line for line in output.split("\n") if line.startswith("status")] == ["status 0", "status 0", "status 1"]
-    assert "pip install 'epconfig[triton]'" in output
+    assert "pip install 'tritonclient[grpc]'" in output
 
 
 def test_an_output_that_is_a_link_stays_one(write):

@@ -53,6 +53,7 @@ def test_each_setting_goes_to_the_flag_that_the_tool_has_for_it():
         ("cuda, tensorrt", "", ["providers"]),
         ("cpu, cuda", "", ["providers"]),
         ("webgpu", "webgpu.forceCpuNodeNames = ['a', 'b']", ["webgpu.forceCpuNodeNames"]),
+        ("coreml", "coreml.flags = 'COREML_FLAG_USE_CPU_ONLY'", ["coreml.flags"]),
         ("migraphx", "migraphx.device_id = 1", ["migraphx.device_id"]),
         ("directml", "directml.device_id = 1", ["directml.device_id", "directml.performance_preference"]),
         ("openvino", """openvino.load_config = '{"CPU":{}}'""", ["openvino.load_config"]),
@@ -63,6 +64,25 @@ def test_each_setting_goes_to_the_flag_that_the_tool_has_for_it():
 )
 def test_what_the_flags_cannot_hold_is_reported(providers, setting, lost):
     assert sorted(export(f'providers = "{providers}"\n{setting}', "perf-test")[1]) == lost
+
+
+def test_webgpus_options_go_in_both_places_that_releases_of_the_tool_read():
+    text, lost = export('providers = ["webgpu"]\nwebgpu.preferredLayout = "NCHW"', "perf-test")
+    entry = "-C 'ep.webgpuexecutionprovider.preferredLayout|NCHW'"
+    assert (text, lost) == (f"{PROGRAM} -e webgpu -i 'preferredLayout|NCHW' {entry}\n", [])
+    for line in (text, f"-e webgpu {entry}"):
+        config, findings = imported(line, "perf-test")
+        assert (config["webgpu"], findings) == ({"preferredLayout": "NCHW"}, [])
+
+
+def test_rocm_has_its_own_use_for_cudas_flags():
+    options = {"miopen_conv_exhaustive_search": True, "do_copy_in_default_stream": False}
+    text = 'onnxruntime = "1.22"\nproviders = ["rocm"]\n' + "".join(
+        f"rocm.{k} = {int(v)}\n" for k, v in options.items()
+    )
+    line, lost = export(text, "perf-test")
+    assert (line, lost) == (f"{PROGRAM} -e rocm -q -d 1\n", [])
+    assert imported(line, "perf-test", "--onnxruntime", "1.22")[0]["rocm"] == options
 
 
 @pytest.mark.parametrize(

@@ -110,4 +110,8 @@ def test_a_provider_with_no_table_of_its_own_comes_back_by_its_full_name(target)
     name = "DnnlExecutionProvider"
     text, lost = export(f'providers = ["{name}", "cpu"]\n{name}.unchecked.num_of_threads = 4', target)
     back = back_from(text, target, *["--provider", name] * (target == "java"))
-    assert (back["providers"][0], lost) == ([name, {"num_of_threads": "4"}], [])
+    assert (back["providers"][0], lost) == ([name, {"num_of_threads": "4"}], ["providers"] * (target == "java"))
+
+
+def test_a_java_string_is_that_of_the_first_provider_that_java_parses_one_for():
+    assert export('providers = ["directml", "cuda"]\ncuda.use_tf32 = false', "java")[0] == "device_id=0;use_tf32=0;\n"

@@ -130,6 +130,12 @@ def test_every_provider_is_public_and_goes_by_each_of_its_names():
             "openvino.disable_dynamic_shapes = true",
             "warning ignored-option openvino.disable_dynamic_shapes",
         ),
+        ("qnn", "qnn.htp_bf16_enable = true", "error conflicting-options qnn.htp_bf16_enable"),
+        (
+            "coreml",
+            'coreml.flags = "COREML_FLAG_USE_CPU_ONLY COREML_FLAG_USE_CPU_AND_GPU"',
+            "error invalid-value coreml.flags",
+        ),
         ("qnn", "qnn.htp_arch = 70", "error invalid-value qnn.htp_arch"),
         ("qnn", 'qnn.backend_type = "saver"', "warning suspicious-value qnn.backend_type"),
         ("qnn", 'qnn.json_qnn_graph_dir = "graphs"', "warning ignored-option qnn.json_qnn_graph_dir"),
@@ -182,6 +188,8 @@ def test_a_mistake_gets_its_finding_alone(write, providers, text, expected):
     [
         'providers = ["cuda", "migraphx", "directml", "coreml", "openvino", "qnn", "xnnpack", "cpu"]\ndevice_id = 1',
         'providers = ["qnn"]\nqnn.backend_path = "QnnHtp.dll"',
+        'providers = ["qnn"]\nqnn = { soc_model = 88, htp_bf16_enable = true, htp_arch = 79 }',
+        'providers = ["example_ep"]\n[plugins.example_ep]',
         'providers = ["openvino"]\nopenvino = { device_type = "AUTO:GPU,CPU", precision = "FP16" }',
         'providers = ["xnnpack"]\nxnnpack.intra_op_num_threads = 4\nsession.intra_op_num_threads = 1',
         'providers = ["migraphx"]\nonnxruntime = "1.22"\nmigraphx.migraphx_save_compiled_model = true',
@@ -234,6 +242,49 @@ def test_any_other_provider_has_a_table_that_layers_copies_and_dumps(write, monk
     assert summary(refused(setattr, config, DNNL, {"a": 1})) == [("unknown-option", f"{DNNL}.a")]
     setattr(config, DNNL, None)
     assert SessionFactory.from_config(config).to_kwargs()["provider_options"] == [{}]
+
+
+def test_layers_merge_openvinos_properties_in_either_form(write, monkeypatch):
+    text = """
+        providers = ["openvino"]
+        openvino.load_config = '{"GPU": {"A": "1", "B": "2"}, "CPU": {"C": "3"}}'
+        env.dev.openvino.load_config.GPU.D = "4"
+    """
+    monkeypatch.setenv("EPCONFIG_OPENVINO__LOAD_CONFIG__CPU__C", "five")
+    config = load(write(text), env="dev", overrides={"openvino.load_config.GPU.B": None})
+    assert json.loads(config.openvino.load_config) == {"GPU": {"A": "1", "D": "4"}, "CPU": {"C": "five"}}
+
+
+def test_the_tables_of_an_unknown_provider_are_found_in_any_letter_case(write, monkeypatch):
+    acme = "AcmeExecutionProvider"
+    monkeypatch.setenv(f"EPCONFIG_PLUGINS__{acme.upper()}__DEVICE_INDEX", "2")
+    monkeypatch.setenv(f"EPCONFIG_{acme.upper()}__UNCHECKED__b", "2")
+    config = load(write(f'providers = ["{acme}"]\n{acme.lower()}.unchecked.a = 1\nplugins.{acme}.device_type = "npu"'))
+    assert getattr(config, acme).to_native() == (acme, {"a": "1", "b": "2"})
+    assert (getattr(config.plugins, acme).device_type, getattr(config.plugins, acme).device_index) == ("npu", 2)
+
+
+@pytest.mark.parametrize(
+    "form", ["providers = [{names}]", "providers = 'cpu'\n{tables}", "providers = 'cpu'\n[plugins]\n{tables}"]
+)
+def test_too_many_providers_are_refused(write, form):
+    names = [f"A{number}Ep" for number in range(65)]
+    text = form.format(names=", ".join(map(repr, names)), tables="\n".join(f"{name} = {{}}" for name in names))
+    assert [found.code for found in epconfig.validate(write(text))] == ["limit-exceeded"]
+
+
+@pytest.mark.parametrize(
+    ("option", "fits", "does_not"),
+    [
+        ("reshape_input", "x[1..8, 64]", "x[1,64],y2[1]"),
+        ("reshape_input", "x[2,64]", "x[64]"),
+        ("layout", "x[N?]", "x[NCHW]"),
+    ],
+)
+def test_openvinos_shapes_are_checked_against_the_model(write, tmp_path, option, fits, does_not):
+    model, text = matmul(tmp_path / "m.onnx"), f'providers = ["openvino"]\nopenvino.{option} = '
+    assert verdict(write(text + repr(fits)), model=model) == []
+    assert verdict(write(text + repr(does_not)), model=model) == [f"error model-mismatch openvino.{option}"]
 
 
 def test_a_saved_config_keeps_the_plugins_that_it_lists(write, tmp_path):

@@ -112,5 +112,14 @@ def test_doctor_and_the_dry_run_use_it(write, tmp_path):
     as_json("doctor", "--require", "openvino")
     properties = f'{{ CPU = {{ CACHE_DIR = "{tmp_path / "written"}" }} }}'
     path = write(f'providers = ["openvino"]\nopenvino.unchecked.nonsense = "1"\nopenvino.load_config = {properties}')
-    errors = [found.key for found in validate(path, dry_run=True) if found.severity == "error"]
-    assert (errors, (tmp_path / "written").exists()) == (["openvino.unchecked.nonsense"], False)
+    findings = summary(validate(path, model=matmul(tmp_path / "m.onnx"), dry_run=True))
+    assert findings == [("refused-by-runtime", "openvino.unchecked.nonsense"), ("not-checked", "openvino.load_config")]
+    assert not (tmp_path / "written").exists()
+
+
+@newest
+def test_a_shape_for_the_models_input_passes_the_dry_run_and_a_wrong_one_is_named(write, tmp_path):
+    model, text = matmul(tmp_path / "m.onnx"), 'providers = ["openvino"]\nopenvino.reshape_input = '
+    assert validate(write(text + '"x[2,64]"'), model=model, dry_run=True) == []
+    findings = refused(create_session, write(text + '"absent[2,64]"'), model)
+    assert summary(findings) == [("model-mismatch", "openvino.reshape_input")]

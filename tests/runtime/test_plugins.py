@@ -168,6 +168,12 @@ def test_a_backend_that_does_not_start_is_a_skip_and_a_model_that_it_cannot_take
 
 
 @qnn
+def test_a_device_that_the_backend_refuses_is_an_error():
+    factory = SessionFactory([QNNProviderOptions(backend_type="htp", device_id=3), "cpu"])
+    assert summary(refused(factory.create, RELU)) == [("refused-by-runtime", "qnn")]
+
+
+@qnn
 def test_to_kwargs_warns_where_a_name_does_not_reach_the_plugin():
     factory = SessionFactory([EMULATED, "cpu"])
     with logged() as messages:

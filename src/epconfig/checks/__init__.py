@@ -30,6 +30,7 @@ _RULES = (
     options.needs_are_met,
     options.overridden,
     options.exclusions,
+    options.requirements,
     options.open_families,
     options.cpu_takes_none,
     options.cautions,

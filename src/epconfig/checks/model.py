@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epconfig.checks import capture, cuda, dimensions, profiles, providers, tensorrt
+from epconfig.checks import capture, cuda, dimensions, openvino, profiles, providers, tensorrt
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding
 from epconfig.model.data import ModelData
@@ -33,5 +33,6 @@ def forecast(setup: Setup, inspection: Inspection | None) -> Iterator[Finding]:
         yield from dimensions.sizes_agree(setup, inspection)
         yield from profiles.cover_the_dynamic_inputs(setup, inspection)
         yield from providers.have_fixed_shapes(setup, inspection)
+        yield from openvino.fit_the_inputs(setup, inspection)
         yield from capture.suits_the_model(setup, inspection)
         yield from cuda.cudnn_is_allowed(setup, inspection)

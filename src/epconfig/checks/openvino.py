@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
+from epconfig.model.inspection import Inspection
 from epconfig.options.kinds import shown
-from epconfig.options.names import either
-from epconfig.options.openvino import MODES, PRECISIONS, OpenVINOProviderOptions
+from epconfig.options.names import all_of, either
+from epconfig.options.openvino import MODES, PRECISIONS, OpenVINOProviderOptions, items_by_tensor
 
 
 def precision(setup: Setup) -> Iterator[Finding]:
@@ -34,3 +35,23 @@ def properties(setup: Setup) -> Iterator[Finding]:
         if device not in known:
             predicate = f"has properties for {shown(device)}, which onnxruntime passes over"
             yield warning(Code.IGNORED_OPTION, "openvino.load_config", predicate, f"write exactly {either(known)}")
+
+
+def fit_the_inputs(setup: Setup, inspection: Inspection) -> Iterator[Finding]:
+    openvino = setup.listed(OpenVINOProviderOptions)
+    if not openvino or not (openvino.reshape_input or openvino.layout) or not (graph := inspection.graph):
+        return
+    shapes = {name: item.split(",") for name, item in items_by_tensor(openvino.reshape_input).items()}
+    for name in shapes:
+        if name not in graph.inputs and name not in graph.inner_tensors:
+            predicate, hint = (
+                f"names {name}, which the model does not have",
+                f"it has {all_of(graph.inputs or ['none'])}",
+            )
+            yield error(Code.MODEL_MISMATCH, "openvino.reshape_input", predicate, hint)
+    for option, items in (("reshape_input", shapes), ("layout", items_by_tensor(openvino.layout))):
+        for name, item in items.items():
+            dimensions = graph.inputs[name].dimensions if name in graph.inputs else None
+            if dimensions and len(item) != len(dimensions):
+                predicate = f"gives {name} {len(item)} dimensions, but in the model it has {len(dimensions)}"
+                yield error(Code.MODEL_MISMATCH, f"openvino.{option}", predicate, "write every dimension once")

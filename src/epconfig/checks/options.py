@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from epconfig.codes import Code
 from epconfig.config.setup import Setup
 from epconfig.errors import Finding, error, warning
-from epconfig.options.declaration import Caution, Excludes, MemoryLimit, Needs, Overrides, UnlessOff
+from epconfig.options.declaration import Caution, Excludes, MemoryLimit, Needs, Overrides, Requires, UnlessOff
 from epconfig.options.entries import ENTRIES
 from epconfig.options.kinds import shown
 from epconfig.options.names import either
@@ -44,6 +44,15 @@ def exclusions(setup: Setup) -> Iterator[Finding]:
         if mark and setting.checked and setting.value and setting.is_on(mark.other):
             yield error(
                 Code.CONFLICTING_OPTIONS, setting.key, f"cannot be used with {mark.other}", "keep one of the two"
+            )
+
+
+def requirements(setup: Setup) -> Iterator[Finding]:
+    for setting in setup.settings(unlisted=True):
+        mark, table = setting.option.mark(Requires), setting.path[0]
+        if mark and setting.value is True and not setting.is_on(mark.other) and setup.knows(f"{table}.{mark.other}"):
+            yield error(
+                Code.CONFLICTING_OPTIONS, setting.key, f"makes creation fail without {mark.other}", "set that too"
             )
 
 

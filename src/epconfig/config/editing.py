@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from epconfig.config.settings import Setting
 from epconfig.config.setup import PLUGINS, Setup
+from epconfig.options.declaration import NamesTensors
+from epconfig.options.entries import TIED_TO_THE_MODEL
 from epconfig.options.kinds import Role
 from epconfig.options.provider import short_name
 from epconfig.options.table import AnyTable, build, given
@@ -16,6 +18,12 @@ _GROUPS = ("entries", "unchecked")
 
 def without(setup: Setup, keys: Collection[str]) -> Setup:
     return with_values(setup, dict.fromkeys(keys))
+
+
+def for_any_model(setup: Setup) -> Setup:
+    """Without what would make creation fail with a model that is not its own."""
+    keys = [setting.key for setting in setup.settings() if setting.option.mark(NamesTensors)]
+    return without(setup, [*keys, *(f"session.{name}" for name in TIED_TO_THE_MODEL)])
 
 
 def with_values(setup: Setup, values: Mapping[str, object]) -> Setup:

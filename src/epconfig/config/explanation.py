@@ -19,6 +19,7 @@ from epconfig.options.declaration import (
     ProcessWide,
     RelativeOnlyBefore,
     RelativeTo,
+    Requires,
     Since,
     Tunable,
     UnlessOff,
@@ -27,6 +28,7 @@ from epconfig.options.declaration import (
 from epconfig.options.entries import entry_option
 from epconfig.options.kinds import shown
 from epconfig.options.names import all_of, either, fold, suggest
+from epconfig.options.provider import supply_of
 from epconfig.options.table import option_name
 
 
@@ -71,6 +73,8 @@ def notes_on(option: Option) -> Iterator[str]:
                 yield f"onnxruntime {version} is the last to have it{f'; later ones have {instead}' * bool(instead)}."
             case Overrides():
                 yield f"Setting it makes onnxruntime ignore {all_of(mark.names or ['the other options'])}."
+            case Requires(other):
+                yield f"It needs {other}."
             case Excludes(other):
                 yield f"It cannot be used with {other}."
             case NotInThePlugin(name):
@@ -121,7 +125,7 @@ def _explain(key: str, option: Option) -> Explanation:
         "option",
         option.description,
         takes=option.kind.describe(),
-        since=str(option.since),
+        since=str(max(option.since, supply_of(PROVIDERS[key]).first) if key in PROVIDERS else option.since),
         notes=list(notes_on(option)),
         holds=[name for name in inside if not name.startswith("entries.")],
     )

@@ -21,7 +21,7 @@ from epconfig.options.threads import AUTO, ThreadCount
 Schema = dict[str, Any]
 
 # A key in another letter case, or with - for _, is valid but is not offered.
-_OTHER_SPELLINGS = "[A-Z-]|executionprovider$"
+_OTHER_SPELLINGS = "[A-Z-]|executionprovider$|_ep$"
 _UNSET: Schema = {"type": "null"}
 
 

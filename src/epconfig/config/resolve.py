@@ -10,10 +10,10 @@ from typing import Any
 from epconfig.codes import Code
 from epconfig.config.schema import PROVIDERS, SessionConfig, provenance_of
 from epconfig.config.settings import Setting, settings_in
-from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, Setup
+from epconfig.config.setup import CPU_ARENA, CUDA_ARENA, PLUGINS, Setup
 from epconfig.config.source import Origin
 from epconfig.config.stack import FILE_KEYS, Layer
-from epconfig.config.tree import origins_in, overlay, plain
+from epconfig.config.tree import Node, origins_in, overlay, plain, respelt
 from epconfig.errors import ConfigError, Finding, Refusals, error
 from epconfig.options.arena import ArenaSettings
 from epconfig.options.entries import ENTRIES
@@ -35,7 +35,7 @@ class Resolved:
 
 def resolve(layers: Sequence[Layer], top: Layer) -> Resolved:
     """`top` is the file that was asked for, where a finding with no key of its own belongs."""
-    tree = reduce(overlay, (layer.tree for layer in layers))
+    tree = _merged([layer.tree for layer in layers])
     origins = dict(origins_in(tree)) | {"": top.tree.origin}
     values = plain(tree)
     config, refused = _build_what_is_valid(values)
@@ -45,6 +45,19 @@ def resolve(layers: Sequence[Layer], top: Layer) -> Resolved:
     findings = [found for layer in layers for found in layer.findings]
     findings += [*_with_better_hints(refused), *_addresses(settings)]
     return Resolved(config, Setup.of(config, (found.key for found in refused)), findings)
+
+
+def _merged(trees: Sequence[Node]) -> Node:
+    """Only `providers` says how the name of a provider that we do not know is spelt. Its tables may be in any case."""
+    tree = reduce(overlay, trees)
+    listed = (tree.children or {}).get("providers")
+    names = Refusals().parse("", options_of(SessionConfig)["providers"].kind.parse, listed.value) if listed else None
+    if not (spellings := {fold(name): name for name in names or () if name not in PROVIDERS}):
+        return tree
+    trees = [respelt(each, spellings) for each in trees]
+    for tables in (each.children for each in trees if each.children and PLUGINS in each.children):
+        tables[PLUGINS] = respelt(tables[PLUGINS], spellings)
+    return reduce(overlay, trees)
 
 
 def _build_what_is_valid(values: dict[str, Any]) -> tuple[SessionConfig, list[Finding]]:

@@ -15,13 +15,13 @@ from epconfig.options.arena import ArenaSettings
 from epconfig.options.coreml import CoreMLProviderOptions
 from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.cuda import CUDAProviderOptions
-from epconfig.options.declaration import Count, Option
+from epconfig.options.declaration import Count, Option, Since
 from epconfig.options.directml import DirectMLProviderOptions
 from epconfig.options.kinds import Items, Kind, Location, Role, Whole, refusal, shown
 from epconfig.options.migraphx import MIGraphXProviderOptions
 from epconfig.options.names import either, fold, nearest
 from epconfig.options.openvino import OpenVINOProviderOptions
-from epconfig.options.other import IN_SOME_BUILD, other_name, other_provider
+from epconfig.options.other import IN_SOME_BUILD, OtherProviderOptions, OtherSection, other_name, other_provider
 from epconfig.options.plugin import PluginSettings
 from epconfig.options.provider import SUFFIX, StringConfigProviderOptions, offer_device, short_name
 from epconfig.options.qnn import QNNProviderOptions
@@ -29,7 +29,8 @@ from epconfig.options.releases import ReleaseRange
 from epconfig.options.rocm import ROCmProviderOptions
 from epconfig.options.session import SessionSettings
 from epconfig.options.shapes import ShapeProfile, Shapes
-from epconfig.options.table import Section, Table, flattened, options_of
+from epconfig.options.supply import FIRST_WITH_PLUGINS
+from epconfig.options.table import MOST_PROVIDERS, Section, Table, flattened, options_of, too_many_providers
 from epconfig.options.tensorrt import TensorRTProviderOptions
 from epconfig.options.tensorrt_rtx import TensorRTRTXProviderOptions
 from epconfig.options.webgpu import WebGPUProviderOptions
@@ -111,6 +112,8 @@ class ProviderList(Items):
     def parse(self, value: Any) -> Any:
         if isinstance(value, set | frozenset):
             raise refusal("must be a list: a set has no order")
+        if len(self.split(value)) > MOST_PROVIDERS:
+            raise too_many_providers()
         if names := super().parse(value):
             return names
         raise refusal("must list at least one provider", 'for the CPU alone, write ["cpu"]')
@@ -159,7 +162,7 @@ class SessionConfig(Table):
     xnnpack: XNNPACKProviderOptions = Field(default_factory=XNNPACKProviderOptions)
     cpu: CPUProviderOptions = Field(default_factory=CPUProviderOptions)
 
-    plugins: Plugins = Field(default_factory=Plugins)
+    plugins: Annotated[Plugins, Since(str(FIRST_WITH_PLUGINS))] = Field(default_factory=Plugins)
 
     session: SessionSettings = Field(default_factory=SessionSettings)
 
@@ -180,7 +183,7 @@ class SessionConfig(Table):
         if name := _spellings().get(fold(key)):
             return options_of(cls)[name]
         name = other_name(key)
-        return Option(name, Section(other_provider(name)), "") if name else None
+        return Option(name, OtherSection(OtherProviderOptions, name), "") if name else None
 
     def _remember(self, values: Mapping[str, Any]) -> None:
         for name in PROVIDERS:

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from epconfig.config.limits import MOST_LEVELS
 from epconfig.config.source import KeyPath, Origin, is_table
 from epconfig.errors import Finding
 from epconfig.options.kinds import Kind
-from epconfig.options.table import Named, Section, Table, duplicate, given, option_name, option_of
+from epconfig.options.names import fold
+from epconfig.options.table import Named, Nested, Section, Table, duplicate, given, option_name, option_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class TreeReader:
 
     def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
         value = given(value) if isinstance(value, Table) else value  # An override made in code.
+        if isinstance(kind, Nested) and (table := kind.as_table(value)) is not None:
+            return _nested(table, origin)
         if not isinstance(kind, Section | Named) or not is_table(value):
             return Node(origin, value)
         children: dict[str, Node] = {}
@@ -41,6 +45,12 @@ class TreeReader:
         else:
             for name, child in node.children.items():
                 self._add(first.children, (*key, name), child)
+
+
+def _nested(value: Any, origin: Origin, depth: int = 0) -> Node:
+    if not isinstance(value, Mapping) or depth > MOST_LEVELS:
+        return Node(origin, value)
+    return Node(origin, children={str(name): _nested(inner, origin, depth + 1) for name, inner in value.items()})
 
 
 def _entries(kind: Section | Named, table: Mapping[str, Any]) -> Iterator[tuple[str, Kind | None, KeyPath, Any]]:
@@ -61,6 +71,17 @@ def overlay(lower: Node, upper: Node) -> Node:
     for name, node in upper.children.items():
         children[name] = overlay(children[name], node) if name in children else node
     return Node(upper.origin, children=children)
+
+
+def respelt(node: Node, spellings: Mapping[str, str]) -> Node:
+    """With the tables inside it under these spellings, which are given by their folded forms."""
+    if node.children is None:
+        return node
+    children: dict[str, Node] = {}
+    for written, child in node.children.items():
+        name = written if child.children is None else spellings.get(fold(written), written)
+        children[name] = overlay(children[name], child) if name in children else child
+    return Node(node.origin, children=children)
 
 
 def plain(node: Node) -> Any:

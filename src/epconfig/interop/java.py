@@ -21,7 +21,11 @@ class UnnamedProviderError(EpconfigError):
 
 
 def write(outgoing: Outgoing) -> str:
-    provider = outgoing.wanted[0]
+    provider = next((name for name in outgoing.wanted if name in _CLASSES.values()), outgoing.wanted[0])
+    if provider not in (*_CLASSES.values(), "cpu"):
+        predicate = f"gives the string to {provider}, but Java parses one only for {either(_CLASSES.values())}"
+        hint = f"pass its pairs to Java as a map, and import it with --provider {provider}"
+        outgoing.differs(Slot("", "providers"), predicate, hint)
     outgoing.carry([provider], "a string holds the options of one provider, which --provider chooses")
     return ";".join(f"{key}={value}" for key, value in outgoing.take_all(provider, _objection).items()) + ";\n"
 

@@ -1,13 +1,24 @@
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from epconfig.options.declaration import LOSSY_SWITCH, FixesShapes, Flag, Overrides, Since, Tunable
-from epconfig.options.kinds import Choice, Joined, Location, Role
+from epconfig.options.kinds import Choice, Joined, Location, Role, refusal
 from epconfig.options.provider import StringConfigProviderOptions
 from epconfig.options.supply import Supply
 
 _NAMED = Since("1.21", ignored_before=True)
 _OLD_FLAGS = ("USE_CPU_ONLY", "USE_CPU_AND_GPU", "ONLY_ALLOW_STATIC_INPUT_SHAPES", "CREATE_MLPROGRAM")
 _STRATEGIES = ("Default", "FastPrediction")
+
+
+class _Flags(Joined):
+    def parse(self, value: Any) -> str | None:
+        flags = super().parse(value)
+        if flags and "USE_CPU_ONLY" in flags and "USE_CPU_AND_GPU" in flags:
+            raise refusal("names two sets of hardware, and onnxruntime would take the CPU alone", "keep one of the two")
+        return flags
+
+
+_FLAGS = _Flags(Choice(tuple(f"COREML_FLAG_{name}" for name in _OLD_FLAGS)), "|, ")
 
 
 class CoreMLProviderOptions(StringConfigProviderOptions):
@@ -43,7 +54,5 @@ class CoreMLProviderOptions(StringConfigProviderOptions):
     ProfileComputePlan: Annotated[Flag, _NAMED] = None
     """Log which hardware each operator goes to."""
 
-    flags: Annotated[str | None, Joined(Choice(tuple(f"COREML_FLAG_{x}" for x in _OLD_FLAGS)), "|, "), Overrides()] = (
-        None
-    )
-    """The only way to set anything before onnxruntime 1.21."""
+    flags: Annotated[str | None, _FLAGS, Overrides()] = None
+    """The only way to set anything before onnxruntime 1.21. Only Python has it."""

@@ -67,6 +67,13 @@ class Excludes:
 
 
 @dataclass(frozen=True)
+class Requires:
+    """Creation fails if the option is on while this one of its table is not."""
+
+    other: str
+
+
+@dataclass(frozen=True)
 class NotInThePlugin:
     """Only the provider that is built in reads the option. Its plugin may have a property of load_config for it."""
 
@@ -75,6 +82,10 @@ class NotInThePlugin:
 
 class HoldsPaths:
     """Text that may have paths inside it, which are sent as written."""
+
+
+class NamesTensors:
+    """The option would make creation fail with any model but its own."""
 
 
 class FixesShapes:

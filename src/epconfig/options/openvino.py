@@ -4,10 +4,21 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from epconfig.options.declaration import Flag, HoldsPaths, IgnoredFrom, NotInThePlugin, Overrides, Since, Tunable, Until
+from epconfig.options.declaration import (
+    Flag,
+    HoldsPaths,
+    IgnoredFrom,
+    NamesTensors,
+    NotInThePlugin,
+    Overrides,
+    Since,
+    Tunable,
+    Until,
+)
 from epconfig.options.kinds import Address, Choice, Joined, Location, Pattern, Role, Text, Whole, refusal, shown
 from epconfig.options.provider import IN_WORDS, OfferedDevice, StringConfigProviderOptions
 from epconfig.options.supply import Supply
+from epconfig.options.table import Nested
 from epconfig.options.threads import MOST_THREADS
 
 PRECISIONS = {"CPU": ("FP32", "ACCURACY"), "GPU": ("FP16", "FP32", "ACCURACY"), "NPU": ("FP16", "ACCURACY")}
@@ -40,18 +51,14 @@ class _Shapes(Pattern):
         return text
 
 
-class Properties(Text):
+class Properties(Nested):
     """A table of OpenVINO's properties for each device, or the same as JSON."""
 
     def parse(self, value: Any) -> str:
-        devices = value
-        if isinstance(value, str):
-            try:
-                devices = json.loads(value)
-            except (ValueError, RecursionError):
-                hint = "onnxruntime reads no file here: write the properties as a table, or as JSON text"
-                raise refusal(f"must be JSON, not {shown(value)}", hint) from None
-        if not isinstance(devices, Mapping) or not all(isinstance(each, Mapping) for each in devices.values()):
+        if (devices := self.as_table(value)) is None:
+            hint = "onnxruntime reads no file here: write the properties themselves"
+            raise refusal(f"must be a table, or JSON text of one, not {shown(value)}", hint)
+        if not all(isinstance(each, Mapping | None) for each in devices.values()):
             raise refusal("must hold a table for each device", 'write { CPU = { NUM_STREAMS = "2" } }')
         return json.dumps(self._checked(devices, 0), separators=(",", ":"))
 
@@ -60,7 +67,7 @@ class Properties(Text):
 
     def _checked(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping) and depth <= _DEEPEST_PROPERTY:
-            return {str(name): self._checked(inner, depth + 1) for name, inner in value.items()}
+            return {str(name): self._checked(inner, depth + 1) for name, inner in value.items() if inner is not None}
         if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
             return value
         raise refusal(f"holds {shown(value)}, where OpenVINO takes text, a number or a boolean")
@@ -113,10 +120,10 @@ class OpenVINOProviderOptions(StringConfigProviderOptions):
     load_config: Annotated[str | Mapping[str, Any] | None, Properties(), Since("1.20"), HoldsPaths()] = None
     """OpenVINO's properties for each of CPU, GPU, NPU, AUTO, HETERO and MULTI. It is not a file's name."""
 
-    reshape_input: Annotated[str | None, _RESHAPES, Since("1.23")] = None
+    reshape_input: Annotated[str | None, _RESHAPES, Since("1.23"), NamesTensors()] = None
     """Sizes, or ranges of sizes, to compile the dynamic inputs for."""
 
-    layout: Annotated[str | None, _LAYOUTS, Since("1.24")] = None
+    layout: Annotated[str | None, _LAYOUTS, Since("1.24"), NamesTensors()] = None
     """What each dimension of an input stands for."""
 
     disable_dynamic_shapes: Annotated[Flag, IgnoredFrom("1.23")] = None
@@ -164,3 +171,8 @@ def named_devices(device_type: str) -> list[str]:
 def is_named(present: str, wanted: str) -> bool:
     """OpenVINO calls a lone GPU "GPU", and the first of two "GPU.0"."""
     return present.removesuffix(".0") == wanted.removesuffix(".0")
+
+
+def items_by_tensor(text: str | None) -> dict[str, str]:
+    """What stands in the brackets of reshape_input or layout."""
+    return {name.strip(): item for name, item in re.findall(r"([^\[\],]+)\[([^\]]*)\]", text or "")}

@@ -1,6 +1,7 @@
 """Providers that have no class of their own, and go by their full names."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,7 @@ from epconfig.codes import Code
 from epconfig.errors import Finding, error
 from epconfig.options.names import fold
 from epconfig.options.provider import SUFFIX, StringConfigProviderOptions
+from epconfig.options.table import Section, Table, build
 
 IN_SOME_BUILD = tuple(
     name + SUFFIX
@@ -16,8 +18,8 @@ IN_SOME_BUILD = tuple(
         *("Rknpu", "SNPE", "Tvm", "VitisAI", "VSINPU", "WebNN"),
     )
 )
-SHORT_SUFFIX = "Ep"
-"""Some plugins' names end in this."""
+SHORT_SUFFIX = "Ep|_ep"
+"""A pattern for how some plugins' names end."""
 PUT_UNDER_UNCHECKED = "put it under unchecked"
 
 _FULL_NAME = rf"[A-Za-z][A-Za-z0-9_]{{0,63}}(?:{SUFFIX}|{SHORT_SUFFIX})"
@@ -34,6 +36,16 @@ class OtherProviderOptions(StringConfigProviderOptions):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.provider, self.unchecked)  # Its class cannot be imported by name.
+
+
+@dataclass(frozen=True)
+class OtherSection(Section):
+    """Such a provider's table. Its class is made only when the table is read."""
+
+    provider: str
+
+    def parse(self, value: Any) -> Table:
+        return build(other_provider(self.provider), value)
 
 
 def other_name(written: str) -> str | None:

@@ -58,8 +58,8 @@ class StringConfigProviderOptions(Table):
     """It takes only nodes whose shapes are fixed."""
     _reads_entries: ClassVar[bool] = False
     """Built in, it can take its options from session entries, and then passes over the map that Python gives it."""
-    _loads_late: ClassVar[bool] = False
-    """It joins a session even where its libraries or its device are missing, and then takes no node."""
+    _late_backend: ClassVar[tuple[str, ...]] = ()
+    """The options that choose its backend, if it joins a session even where that fails, and then takes no node."""
 
     unchecked: Annotated[dict[str, bool | str], Named(Verbatim())] = Field(default_factory=dict)
     """Keys that epconfig does not know, sent exactly as written."""

@@ -1,6 +1,17 @@
 from typing import Annotated, ClassVar
 
-from epconfig.options.declaration import Caution, Count, Excludes, Flag, HoldsPaths, Needs, Since, Tunable, Until
+from epconfig.options.declaration import (
+    Caution,
+    Count,
+    Excludes,
+    Flag,
+    HoldsPaths,
+    Needs,
+    Requires,
+    Since,
+    Tunable,
+    Until,
+)
 from epconfig.options.kinds import Choice, Joined, Location, OneOfNumbers, Pattern, Role, Whole
 from epconfig.options.provider import OfferedDevice, StringConfigProviderOptions
 from epconfig.options.supply import NoDevice, Supply
@@ -13,6 +24,8 @@ _POWER_MODES = Choice(
         *("high_power_saver", "power_saver", "low_power_saver", "extreme_power_saver"),
     )
 )
+_PRIORITIES = Choice(("low", "normal_low", "normal", "normal_high", "high", "high_plus", "critical", "critical_plus"))
+_CHIP = Pattern(r"0|[1-9][0-9]{0,8}|[A-Z]{2,4}[0-9]{3,5}[A-Z]*", "a number, or a chip's name such as SM8650")
 _OP_PACKAGE = Pattern(r"[^:]+:[^:]+:[^:]+(:[^:]*)?", "operator:library:interface, with an optional :target")
 
 
@@ -29,7 +42,7 @@ class QNNProviderOptions(StringConfigProviderOptions):
     _no_device: ClassVar = NoDevice("Could not determine default backend path", "QNN finds no NPU")
     _compiles: ClassVar = True
     _fixes_shapes: ClassVar = True
-    _loads_late: ClassVar = True
+    _late_backend: ClassVar = ("backend_type", "backend_path")
 
     backend_type: Annotated[
         str | None,
@@ -46,10 +59,10 @@ class QNNProviderOptions(StringConfigProviderOptions):
     device_id: Count = None
     """Which NPU to use. The top-level device_id does not set it."""
 
-    soc_model: Count = None
-    """Qualcomm's number for the chip to compile for. 0, the default, leaves it unknown."""
+    soc_model: Annotated[int | str | None, _CHIP] = None
+    """Qualcomm's number for the chip to compile for. 0, the default, leaves it unknown. The plugin takes names too."""
 
-    htp_arch: Annotated[int | None, OneOfNumbers(numbers=(0, 68, 69, 73, 75, 81))] = None
+    htp_arch: Annotated[int | None, OneOfNumbers(numbers=(0, 68, 69, 73, 75, 79, 81))] = None
     """The oldest NPU architecture to compile for. 0, the default, names none."""
 
     htp_performance_mode: Annotated[str | None, _POWER_MODES, Tunable("default", "burst")] = None
@@ -58,8 +71,9 @@ class QNNProviderOptions(StringConfigProviderOptions):
     htp_graph_finalization_optimization_mode: Annotated[int | None, Whole(0, 3), Tunable(0, 3)] = None
     """How long the compiler searches, from 1 to 3. 0, the default, leaves it to the backend."""
 
-    qnn_context_priority: Annotated[str | None, Choice(("low", "normal", "normal_high", "high"))] = None
-    """This session's rank among the NPU's users. normal by default."""
+    qnn_context_priority: Annotated[str | None, _PRIORITIES] = None
+    """This session's rank among the NPU's users. normal by default. Only the plugin has normal_low, and those
+    above high."""
 
     rpc_control_latency: Count = None
     """The delay, in microseconds, that calls to the NPU should stay under."""
@@ -70,8 +84,8 @@ class QNNProviderOptions(StringConfigProviderOptions):
     enable_htp_fp16_precision: Flag = None
     """Run a float32 model on the NPU in float16. On by default, so results differ from the CPU's."""
 
-    htp_bf16_enable: Annotated[Flag, _since("1.24")] = None
-    """Run it in bfloat16. It needs a soc_model that has that type."""
+    htp_bf16_enable: Annotated[Flag, _since("1.24"), Requires("soc_model")] = None
+    """Run it in bfloat16, on a chip that has that type."""
 
     offload_graph_io_quantization: Annotated[Flag, _since("1.20")] = None
     """Leave the quantizing of inputs and outputs to the CPU. On by default."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from epconfig.options.releases import NEWEST, OLDEST, Release
 
+CHECK_THE_DEVICE = "check that the machine has such a device, with its driver"
 GPU_WHEEL = "onnxruntime-gpu"
 FIRST_WITH_PLUGINS = Release(1, 23)
 
@@ -35,7 +36,7 @@ class NoDevice(NamedTuple):
     sign: str
     """A pattern for the error that creation then raises."""
     reason: str
-    fix: str = "check that the machine has one, with its driver"
+    fix: str = CHECK_THE_DEVICE
 
 
 NO_AMD_GPU = NoDevice("HIP failure (100|35):", "ROCm finds no AMD GPU")

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ AnyTable = TypeVar("AnyTable", bound="Table")
 
 # A suggestion costs far more than reading a key, and nobody reads this many.
 MOST_SUGGESTIONS = 100
+MOST_PROVIDERS = 64
 
 
 class _TableType(ModelMetaclass):
@@ -69,6 +71,8 @@ class Table(BaseModel, metaclass=_TableType):
         values = {name: value for name, value in values.items() if value is not None}
         findings += cls._clashes(values)
         undeclared = [name for name in values if name not in options_of(cls)]
+        if len(undeclared) > MOST_PROVIDERS:
+            raise too_many_providers()
         further = {name: findings.parse(name, option_of(cls, name).kind.parse, values.pop(name)) for name in undeclared}
         try:
             table = validate_fields(values)
@@ -190,8 +194,21 @@ class Named(Kind):
                 yield (*prefix, str(key)), value
 
 
+class Nested(Text):
+    """Tables of any depth, which onnxruntime takes as one JSON text. Layers merge them, in either form."""
+
+    def as_table(self, value: Any) -> Mapping[str, Any] | None:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        return value if isinstance(value, Mapping) else None
+
+
 def duplicate(key: str) -> Finding:
     return error(Code.DUPLICATE_KEY, key, "is set twice", "keep one of the two")
+
+
+def too_many_providers() -> ConfigError:
+    return refusal(f"names more than {MOST_PROVIDERS} providers", code=Code.LIMIT_EXCEEDED)
 
 
 def _missing(key: str) -> Finding:

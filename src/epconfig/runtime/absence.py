@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from epconfig.codes import Code
+from epconfig.config.editing import for_any_model, without
 from epconfig.config.setup import Setup
 from epconfig.errors import error
 from epconfig.model.tiny import tiny_model
@@ -18,16 +19,21 @@ from epconfig.runtime.readback import placement_of
 from epconfig.runtime.session import Session
 
 _DOES_NOT_START = Obstacle(
-    "its backend does not start", "install the library or the driver that onnxruntime's log on standard error names"
+    "its backend does not start", "supply the library, driver or setting that onnxruntime's log on standard error names"
 )
 
 
 def obstacle_shown_by(session: Any, provider: StringConfigProviderOptions, setup: Setup) -> Obstacle | None:
     """Raises if the provider can load, and so must have been left out for its options."""
     if provider.provider in session.get_providers():
-        is_idle = provider._loads_late and (placement_of(session) or {}).get(provider.provider) == 0
-        return _DOES_NOT_START if is_idle and not takes_a_tiny_model(provider, setup) else None
-    if not probe(provider, setup).devices:
+        is_idle = provider._late_backend and (placement_of(session) or {}).get(provider.provider) == 0
+        if not is_idle or takes_a_tiny_model(provider, setup):
+            return None
+        rest = [f"{short_name(provider)}.{name}" for name in provider.options if name not in provider._late_backend]
+        [bare] = without(replace(setup, providers=(provider,)), rest).providers
+        if not rest or not takes_a_tiny_model(bare, setup):
+            return _DOES_NOT_START
+    elif not probe(provider, setup).devices:
         return NOT_LOADED
     predicate = f"can load here, but onnxruntime {VERSION} refused its options and went on without it"
     hint = "its log on standard error names the option"
@@ -36,6 +42,7 @@ def obstacle_shown_by(session: Any, provider: StringConfigProviderOptions, setup
 
 def takes_a_tiny_model(provider: StringConfigProviderOptions, setup: Setup) -> bool:
     alone = replace(setup, providers=(provider,), session=SessionSettings(), shapes={}, arenas={})
+    alone = for_any_model(alone)
     try:
         session = Session(tiny_model(), **plugins.attached(session_arguments(alone, None), alone))
     except Exception:

@@ -105,7 +105,7 @@ def _not_built(provider: StringConfigProviderOptions) -> Obstacle:
 
     supply, reason = supply_of(provider), f"this build of onnxruntime {VERSION} does not have it"
     if supply.system not in (None, platform.system().replace("Darwin", "macOS")):
-        return Obstacle(f"it is only for {supply.system}", "run it there")
+        return Obstacle(f"it is only for {supply.system}", f"use this config on {supply.system}")
     if supply.wheel:
         installed = wheels.installed_wheels()
         clash = wheels.clash(installed)

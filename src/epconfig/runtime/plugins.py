@@ -14,7 +14,7 @@ from epconfig.options.names import all_of, counted
 from epconfig.options.plugin import PluginSettings
 from epconfig.options.provider import OfferedDevice, StringConfigProviderOptions, short_name, supply_of
 from epconfig.options.releases import Release
-from epconfig.options.supply import FIRST_WITH_PLUGINS
+from epconfig.options.supply import CHECK_THE_DEVICE, FIRST_WITH_PLUGINS
 from epconfig.options.table import given
 from epconfig.options.webgpu import WebGPUProviderOptions
 from epconfig.runtime.failures import cause_of
@@ -24,7 +24,6 @@ from epconfig.runtime.plugin_packages import module_for
 
 _LIBRARY = "library_path"
 _LISTED_BY_NAME_FROM = Release(1, 32)
-_CHECK_THE_DEVICE = "check that the machine has such a device, with its driver"
 
 
 def device_for(provider: StringConfigProviderOptions, setup: Setup) -> Any:
@@ -45,7 +44,9 @@ def device_for(provider: StringConfigProviderOptions, setup: Setup) -> Any:
     if library:
         setup.provenance.enforce(_is_the_one_in_use(provider, library, f"{key}.library"))
     if not offered:
-        return Obstacle("its plugin finds no device", _CHECK_THE_DEVICE)
+        return Obstacle(
+            "its plugin finds no device", provider._no_device.fix if provider._no_device else CHECK_THE_DEVICE
+        )
     return _choose(provider, offered, setup)
 
 
@@ -167,7 +168,7 @@ def _choose(provider: StringConfigProviderOptions, offered: list[Any], setup: Se
     ]
     if not allowed:
         kinds = all_of(dict.fromkeys(_summary(_described(device)) for device in offered))
-        return Obstacle(f"its plugin has no device of the kind that is asked for, only {kinds}", _CHECK_THE_DEVICE)
+        return Obstacle(f"its plugin has no device of the kind that is asked for, only {kinds}", CHECK_THE_DEVICE)
     allowed.sort(key=lambda device: not provider._prefers(_described(device)))
     if number := provider.options.get("device_id"):
         count, allowed = len(allowed), [each for each in allowed if each.ep_options.get("device_id", number) == number]

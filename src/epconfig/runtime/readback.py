@@ -38,7 +38,7 @@ def confirm(session: Any, selection: Selection) -> SessionReport:
 def _other_providers(session: Any, selection: Selection) -> Iterator[Finding]:
     setup, skipped = selection.active, {skipped.provider for skipped in selection.skipped}
     expected = list(dict.fromkeys([*(provider.provider for provider in setup.providers), CPUProviderOptions.provider]))
-    idle = {provider.provider for provider in selection.listed.providers if provider._loads_late} & skipped
+    idle = {provider.provider for provider in selection.listed.providers if provider._late_backend} & skipped
     if (actual := [name for name in session.get_providers() if name not in idle]) != expected:
         predicate = f"should give {', '.join(expected)}, but the session has {', '.join(actual)}"
         yield error(Code.NOT_APPLIED, "providers", predicate)

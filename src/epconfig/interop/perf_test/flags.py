@@ -11,6 +11,7 @@ PROGRAM = "onnxruntime_perf_test"
 ITEM = re.compile(r"\S+", re.ASCII)
 """One pair of -i, -C or -f. They have no escaping."""
 
+_TURNS_OFF = {"true": "0", "false": "1"}
 _SPINNING = Slot(ENTRIES, "session.intra_op.allow_spinning")
 
 
@@ -22,6 +23,10 @@ class Backend(NamedTuple):
     """All that -i takes. None where it passes on any key, and empty where it is not read as options."""
     presets: Mapping[Slot, str] = {}
     """What it sets unless it is told otherwise, where onnxruntime's default is another."""
+    own_flags: Mapping[str, Slot] = {}
+    """CUDA's flags, where it has another use for them."""
+    reads_entries: bool = False
+    """Older releases of the tool pass over -i, and the provider then has only its entries of -C."""
 
     @property
     def providers(self) -> list[str]:
@@ -59,9 +64,16 @@ BACKENDS = {
         ),
     ),
     "migraphx": Backend("migraphx", ()),
-    "rocm": Backend("rocm", ()),
+    "rocm": Backend(
+        "rocm",
+        (),
+        own_flags={
+            "q": Slot("rocm", "do_copy_in_default_stream", _TURNS_OFF),
+            "d": Slot("rocm", "miopen_conv_exhaustive_search", {"0": "0", "1": "1", "2": "1"}),
+        },
+    ),
     "xnnpack": Backend("xnnpack", (), {_SPINNING: "0"}),
-    "webgpu": Backend("webgpu"),
+    "webgpu": Backend("webgpu", reads_entries=True),
     "dnnl": Backend("DnnlExecutionProvider", ("num_of_threads",)),
     "acl": Backend("ACLExecutionProvider", ("enable_fast_math",)),
     "snpe": Backend("SNPEExecutionProvider", ("runtime", "priority", "buffer_type", "enable_init_cache")),
@@ -69,6 +81,8 @@ BACKENDS = {
     "nnapi": Backend("NnapiExecutionProvider", ()),
     "vsinpu": Backend("VSINPUExecutionProvider", ()),
 }
+
+PYTHON_ONLY = Slot("coreml", "flags")
 
 OWN_KEYS = {
     Slot("openvino", "load_config"): "there it names a JSON file, and in onnxruntime it holds that file's text",
@@ -87,10 +101,10 @@ VALUES = {
     "u": Slot(SESSION, "optimized_model_filepath"),
 }
 SWITCHES = {
-    "q": Slot("cuda", "do_copy_in_default_stream", {"true": "0", "false": "1"}),
+    "q": Slot("cuda", "do_copy_in_default_stream", _TURNS_OFF),
     "P": Slot(SESSION, "execution_mode", {"true": "parallel", "false": "sequential"}),
-    "A": Slot(SESSION, "enable_cpu_mem_arena", {"true": "0", "false": "1"}),
-    "M": Slot(SESSION, "enable_mem_pattern", {"true": "0", "false": "1"}),
+    "A": Slot(SESSION, "enable_cpu_mem_arena", _TURNS_OFF),
+    "M": Slot(SESSION, "enable_mem_pattern", _TURNS_OFF),
 }
 BY_SETTING = {(slot.table, slot.name): flag for flag, slot in (VALUES | SWITCHES).items()}
 DIMENSIONS = {"f": dotted(SESSION, "free_dimensions"), "F": dotted(SESSION, "free_dimension_denotations")}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from epconfig.codes import Code
+from epconfig.config.schema import PROVIDERS
 from epconfig.errors import error, warning
 from epconfig.interop.incoming import Incoming
 from epconfig.interop.perf_test import flags
@@ -13,6 +14,7 @@ from epconfig.interop.perf_test.shell import Word
 from epconfig.interop.slots import CUSTOM_OPS, ENTRIES, Slot, dotted
 from epconfig.options.kinds import Boolean, shown
 from epconfig.options.names import either
+from epconfig.options.provider import entry_prefix
 
 _TRUTHS = Boolean.WORDS | {"t": True, "y": True, "f": False, "n": False}
 
@@ -37,8 +39,23 @@ def read(text: str, source: Incoming) -> None:
                 source.repeated(argument.label, word.line)
             given[flag] = argument
     _read_files(files, source)
+    entries = list(items_of(given["C"], "|", source)) if "C" in given else []
+    for key, value, line in entries:
+        if not _option_in(key):
+            source.put_native(Slot(ENTRIES, key), value, line)
     _read_session(given, source)
     _read_provider(given, source)
+    for key, value, line in entries:
+        if (slot := _option_in(key)) and source.get(slot) != value:
+            source.put_native(slot, value, line)
+
+
+def _option_in(entry: str) -> Slot | None:
+    """The provider's option that an entry stands for."""
+    for backend in flags.BACKENDS.values():
+        if backend.reads_entries and entry.startswith(prefix := entry_prefix(PROVIDERS[backend.provider].provider)):
+            return Slot(backend.provider, entry.removeprefix(prefix))
+    return None
 
 
 def _is_on(argument: Argument, source: Incoming) -> bool:
@@ -62,8 +79,6 @@ def _read_files(files: list[Word], source: Incoming) -> None:
 
 
 def _read_session(given: Mapping[str, Argument], source: Incoming) -> None:
-    for key, value, line in items_of(given["C"], "|", source) if "C" in given else ():
-        source.put_native(Slot(ENTRIES, key), value, line)
     for flag, argument in given.items():
         text, line = argument.value.text, argument.value.line
         if (slot := (flags.VALUES | flags.SWITCHES | flags.ENTRY_VALUES).get(flag)) and slot.table != "cuda":
@@ -107,8 +122,8 @@ def _read_provider(given: Mapping[str, Argument], source: Incoming) -> None:
             _read_option(backend, key, value, source, item_line)
     for flag, slot in (flags.VALUES | flags.SWITCHES).items():
         if flag in given and slot.table == "cuda":
-            if "cuda" in providers:
-                _read_slot(slot, given[flag], source)
+            if "cuda" in providers or flag in backend.own_flags:
+                _read_slot(backend.own_flags.get(flag, slot), given[flag], source)
             else:
                 predicate = f"is for CUDA, which -e {choice} does not use"
                 source.note(warning(Code.IGNORED_OPTION, f"-{flag}", predicate, "remove it"), given[flag].value.line)
@@ -129,8 +144,8 @@ def _read_option(backend: flags.Backend, name: str, value: str, source: Incoming
         source.put_native(slot, value, line)
     elif own := flags.OWN_KEYS.get(slot):
         source.note(warning(Code.NOT_CARRIED_OVER, key, f"is not imported: {own}"), line)
-    elif backend.keys is not None and name not in backend.keys:
-        hint = source.suggestion(name, backend.keys) or "remove it"
+    elif slot == flags.PYTHON_ONLY or (backend.keys is not None and name not in backend.keys):
+        hint = source.suggestion(name, backend.keys or ()) or "remove it"
         source.note(error(Code.UNKNOWN_OPTION, key, f"is not among the keys that {PROGRAM} takes", hint), line)
     else:
         source.put_native(slot, value, line)

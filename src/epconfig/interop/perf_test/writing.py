@@ -1,16 +1,20 @@
 """A config as a command line."""
 
 import shlex
+from collections.abc import Mapping
 from functools import partial
 
+from epconfig.config.schema import provider_class
 from epconfig.interop.outgoing import Outgoing, text_of
 from epconfig.interop.perf_test import flags
 from epconfig.interop.perf_test.arguments import objection, pairs_flag
 from epconfig.interop.perf_test.flags import PROGRAM
 from epconfig.interop.perf_test.plugins import is_plugin, plugin_flags
 from epconfig.interop.slots import CUSTOM_OPS, ENTRIES, Slot
+from epconfig.options.provider import entry_prefix
 
 _DEFAULT_PROFILE_PREFIX = "onnxruntime_profile_"
+_SESSION_FLAGS = {flag: slot for flag, slot in (flags.VALUES | flags.SWITCHES).items() if slot.table != "cuda"}
 _CHOICES = {backend.provider: choice for choice, backend in flags.BACKENDS.items()}
 
 
@@ -18,16 +22,17 @@ def write(outgoing: Outgoing) -> str:
     provider = next((name for name in outgoing.wanted if is_plugin(outgoing, name) or name in _CHOICES), "cpu")
     if provider in outgoing.wanted and is_plugin(outgoing, provider):
         providers, arguments = [provider], [PROGRAM, *plugin_flags(outgoing, provider)]
-        has_cuda_flags = False
+        slots, entries = _SESSION_FLAGS, {}
     else:
         backend = flags.BACKENDS[_CHOICES[provider]]
-        providers, arguments = backend.providers, [PROGRAM, *_backend_flags(outgoing, backend)]
-        has_cuda_flags = "cuda" in providers
+        own, options = _flags_for(outgoing, backend.own_flags), _backend_options(outgoing, backend)
+        providers, arguments = backend.providers, [PROGRAM, "-e", _CHOICES[provider], *pairs_flag("-i", options), *own]
+        slots = flags.VALUES | flags.SWITCHES if "cuda" in providers else _SESSION_FLAGS
+        prefix = entry_prefix(provider_class(provider).provider)
+        entries = {prefix + key: value for key, value in options.items() if backend.reads_entries}
     outgoing.carry(providers, "a command runs one provider, which --provider chooses among those that it knows")
-    for flag, slot in (flags.VALUES | flags.SWITCHES).items():
-        if (slot.table != "cuda" or has_cuda_flags) and (value := outgoing.take(slot)) is not None:
-            arguments += [f"-{flag}", text_of(value)] if flag in flags.VALUES else [f"-{flag}"] * (value == "true")
-    arguments += pairs_flag("-C", outgoing.take_all(ENTRIES, partial(objection, "|")))
+    arguments += _flags_for(outgoing, slots)
+    arguments += pairs_flag("-C", entries | outgoing.take_all(ENTRIES, partial(objection, "|")))
     for flag, table in flags.DIMENSIONS.items():
         for name, size in outgoing.take_all(table, partial(objection, ":")).items():
             arguments += [f"-{flag}", f"{name}:{size}"]
@@ -40,12 +45,19 @@ def write(outgoing: Outgoing) -> str:
     return shlex.join([*arguments, *filter(None, [outgoing.take(flags.MODEL)])]) + "\n"
 
 
-def _backend_flags(outgoing: Outgoing, backend: flags.Backend) -> list[str]:
+def _flags_for(outgoing: Outgoing, slots: Mapping[str, Slot]) -> list[str]:
+    arguments = []
+    for flag, slot in slots.items():
+        if (value := outgoing.take(slot)) is not None:
+            arguments += [f"-{flag}", text_of(value)] if flag in flags.VALUES else [f"-{flag}"] * (value == "true")
+    return arguments
+
+
+def _backend_options(outgoing: Outgoing, backend: flags.Backend) -> dict[str, str]:
     for slot, text in backend.presets.items():
         outgoing.expect(slot, text)
     _take_what_is_implied(outgoing, backend.provider)
-    options = outgoing.take_all(backend.provider, partial(_option_objection, backend))
-    return ["-e", _CHOICES[backend.provider], *pairs_flag("-i", options)]
+    return outgoing.take_all(backend.provider, partial(_option_objection, backend))
 
 
 def _take_what_is_implied(outgoing: Outgoing, provider: str) -> None:
@@ -65,6 +77,6 @@ def _option_objection(backend: flags.Backend, key: str, value: str) -> str | Non
         return f"-i refuses it, as -{flag} sets it"
     if own := flags.OWN_KEYS.get(Slot(backend.provider, key)):
         return f"{PROGRAM} has a key of its own by that name: {own}"
-    if backend.keys is not None and key not in backend.keys:
+    if Slot(backend.provider, key) == flags.PYTHON_ONLY or (backend.keys is not None and key not in backend.keys):
         return f"{PROGRAM} does not pass it to {backend.provider}"
     return objection("|", key, value)

@@ -53,6 +53,6 @@ def load_schema() -> Any:
         from tritonclient.grpc import model_config_pb2
     except (ImportError, RuntimeError) as failure:  # It raises the second where its own grpc extra is missing.
         raise EpconfigError(
-            f"Triton's schema cannot be imported ({failure}): run `pip install 'epconfig[triton]'`"
+            f"Triton's schema cannot be imported ({failure}): run `pip install 'tritonclient[grpc]'`"
         ) from None
     return model_config_pb2

@@ -8,6 +8,7 @@ from epconfig.config.setup import Setup
 from epconfig.errors import EpconfigError
 from epconfig.model.inspection import Inspection
 from epconfig.options.names import all_of
+from epconfig.options.provider import short_name
 from epconfig.runtime.cache.engines import folders_for, with_engines
 from epconfig.runtime.cache.graphs import from_graph
 from epconfig.runtime.cache.start import Setback, Start
@@ -22,6 +23,8 @@ def start_cached(selection: Selection, inspection: Inspection, start: Start) -> 
     store = Store(setup.cache_dir or "")
     if "tensorrt" not in setup.names and (gpus := [name for name in setup.names if name != "cpu"]):
         reason = f"no graph is kept for {all_of(gpus)}, as that has not been checked on a real card"
+        if compilers := [short_name(provider) for provider in setup.providers if provider._compiles]:
+            reason = f"what {all_of(compilers)} compiles is kept only by its own cache option, or in a context model"
         return _reporting(start(selection, inspection), CacheReport("unused", reason))
     try:
         way = with_engines if "tensorrt" in setup.names else from_graph

@@ -46,7 +46,9 @@ def harmless(setup: Setup) -> Setup:
 
 
 def libraries_named(setup: Setup) -> list[str]:
-    return [each.key for each in setup.settings() if each.in_effect and each.value and _loads(each.option)]
+    """With the keys that may have one, or a folder, inside their text."""
+    used = [setting for setting in setup.settings() if setting.in_effect and setting.value]
+    return [setting.key for setting in used if _loads(setting.option) or setting.option.all_marks(HoldsPaths)]
 
 
 def _loads(option: Option) -> bool:

@@ -11,14 +11,14 @@ from epconfig.checks.files import absent_inputs
 from epconfig.checks.model import inspect
 from epconfig.checks.releases import check_releases
 from epconfig.codes import Code
-from epconfig.config.editing import without
+from epconfig.config.editing import for_any_model, without
 from epconfig.config.setup import Setup
 from epconfig.errors import ConfigError, EpconfigError, Finding, ModelError, ProviderUnavailableError, warning
 from epconfig.model.data import ModelData
 from epconfig.model.inspection import Inspection
 from epconfig.model.tiny import tiny_model
 from epconfig.options.cpu import CPUProviderOptions
-from epconfig.options.entries import DISABLE_CPU_FALLBACK, TIED_TO_THE_MODEL
+from epconfig.options.entries import DISABLE_CPU_FALLBACK
 from epconfig.options.provider import short_name
 from epconfig.options.session import SessionSettings
 from epconfig.options.table import build, given
@@ -99,7 +99,7 @@ def _try_options(setup: Setup) -> Generator[Finding, None, Setup]:
     while True:
         yield from findings
         setup = without(setup, [found.key for found in findings])
-        trial = without(setup, [f"session.{name}" for name in TIED_TO_THE_MODEL])
+        trial = for_any_model(setup)
         if not (failure := _failure_of(trial, tiny)):
             return setup
         findings = _with_keys(failure) or _refused_alone(trial, tiny)

@@ -56,7 +56,9 @@ class DryRunner(ExitStack):
             yield info(Code.NOT_CHECKED, "providers", "lists TensorRT, whose own placement of nodes is not known")
         for named in libraries:
             yield info(
-                Code.NOT_CHECKED, named, "was left out of the dry run, which loads no library that a config names"
+                Code.NOT_CHECKED,
+                named,
+                "was left out of the dry run, which loads no library and fills no folder that a config names",
             )
 
     def _run(self, setup: Setup, model: str | None, lacks_libraries: bool) -> Outcome:
