@@ -13,7 +13,7 @@ from epconfig.options.releases import Release
 from epconfig.options.table import options_of
 from epconfig.runtime.session import Session
 from tests.support.findings import refused, summary
-from tests.support.models import CUDA, RELEASE, RELU, TENSORRT, matmul, since
+from tests.support.models import CUDA, RELEASE, RELU, TENSORRT, matmul, parse, since
 
 ON, OFF = (True, "1"), (False, "0")
 PROFILE = dict.fromkeys(("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"), "x:1")
@@ -266,3 +266,11 @@ def test_a_setting_that_the_wheel_refuses_is_named(setting, key):
     [found] = refused(SessionFactory(["cpu"], session=setting).create, RELU)
     assert (found.code, found.key) == ("refused-by-runtime", key)
     assert "onnxruntime::" not in found.message
+
+
+@since("1.24")
+@pytest.mark.machine("full")
+def test_placement_is_right_or_unknown_with_channels_last():
+    graph = "g (float[n] x) => (int64[1] z) { r = Relu(x) s = Shape(r) z = Mod(s, s) }"
+    report = SessionFactory([CUDAProviderOptions(prefer_nhwc=True)]).create(parse(graph).SerializeToString()).report
+    assert report.placement is None if RELEASE < (1, 31) else report.placement[CUDA] >= 2

@@ -12,6 +12,7 @@ from epconfig import (
     QNNProviderOptions,
     SessionFactory,
     TensorRTProviderOptions,
+    WebGPUProviderOptions,
     create_session,
     validate,
 )
@@ -58,16 +59,20 @@ def run_alone(path, model, status=0):
 
 @beside_cuda
 @pytest.mark.network
-def test_minilm_on_webgpu_matches_the_cpu(minilm):
-    session = SessionFactory(["webgpu", "cpu"], require=["webgpu"]).create(minilm)
-    assert session.report.placement[WEBGPU] > session.report.placement[CPU]
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_minilm_on_webgpu_matches_the_cpu(minilm, layout):
+    session = SessionFactory([WebGPUProviderOptions(preferredLayout=layout)]).create(minilm)
+    if layout == "NHWC" and RELEASE < (1, 31):
+        assert session.report.placement is None
+    else:
+        assert session.report.placement[WEBGPU] > 10 * session.report.placement[CPU]
     assert error_beside_the_cpu(session, minilm, sentences()) < 1e-4
 
 
 @beside_cuda
 def test_a_plugin_takes_its_place_in_the_order_and_the_others_keep_their_options(tmp_path):
     model, cuda = matmul(tmp_path / "m.onnx"), CUDAProviderOptions(1, gpu_mem_limit="1GiB")
-    report = SessionFactory([cuda, "webgpu", "cpu"]).create(model).report
+    report = SessionFactory([cuda, WebGPUProviderOptions(preferredLayout="NCHW"), "cpu"]).create(model).report
     assert (report.providers, report.placement[WEBGPU]) == ([CUDA, WEBGPU, CPU], 0)
     assert report.options[CUDA]["gpu_mem_limit"] == str(2**30)
     session = SessionFactory(["coreml", "webgpu", TensorRTProviderOptions(1, trt_fp16_enable=True), cuda]).create(model)

@@ -18,7 +18,7 @@ from epconfig.options.optimizers import OPTIMIZERS
 from epconfig.options.provider import supply_of
 from epconfig.options.releases import NEWEST, NEWEST_IR, NEWEST_OPSETS, OLDEST
 from epconfig.options.supply import GPU_WHEEL
-from tests.support.models import CPU, CUDA, RELEASE, RELU, matmul, parse
+from tests.support.models import CPU, CUDA, RELEASE, RELU, first_output, matmul, parse
 
 pytestmark = pytest.mark.skipif(RELEASE > NEWEST, reason="a newer release may have raised a limit")
 
@@ -121,3 +121,11 @@ def test_free_dimensions_are_said_to_be_ignored_exactly_where_they_are(tmp_path)
     session = SessionFactory(["cpu"], session=settings).create(matmul(tmp_path / "m.onnx"))
     findings = list(check_releases(Setup.of(SessionConfig(providers=["cpu"], session=settings)), [RELEASE]))
     assert session.get_inputs()[0].shape == (["batch", 64] if findings else [2, 64])
+
+
+@pytest.mark.machine("webgpu_and_cuda")
+def test_the_webgpu_plugin_computes_or_is_skipped_where_the_release_refuses_it(tmp_path):
+    session = SessionFactory(["webgpu", "cpu"]).create(matmul(tmp_path / "m.onnx"))
+    reasons = [skipped.reason for skipped in session.report.skipped]
+    assert (first_output(session), len(reasons)) == (65, RELEASE == (1, 26))
+    assert all("refuses a plugin newer than itself" in reason for reason in reasons)

@@ -83,3 +83,6 @@ class CUDAProviderOptions(KernelProviderOptions, GPUProviderOptions):
 
     external_data_loader_chunk_bytes: Annotated[int | None, Size(2**12, 2**26, 4096), Since("1.32")] = None
     """How much of those weights goes to the device in one transfer. 2 MiB by default."""
+
+    def _is_channels_last(self) -> bool:
+        return bool(self.prefer_nhwc)

@@ -136,6 +136,10 @@ class StringConfigProviderOptions(Table):
     def _prefers(self, device: OfferedDevice) -> bool:
         return device.type != "cpu"
 
+    def _is_channels_last(self) -> bool:
+        """Whether onnxruntime turns the graph to NHWC for its kernels."""
+        return False
+
     def _add_all(self, values: Mapping[str, object]) -> None:
         names = {option_name(type(self), key) for key in values}
         kept = {key: value for key, value in self.unchecked.items() if key not in names}

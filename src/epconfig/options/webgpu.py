@@ -91,3 +91,6 @@ class WebGPUProviderOptions(StringConfigProviderOptions):
 
     dawnProcTable: Pointer = None
     """Address of the function table of your own copy of Dawn, for a build that has none."""
+
+    def _is_channels_last(self) -> bool:
+        return self.preferredLayout != "NCHW"

@@ -16,3 +16,6 @@ class XNNPACKProviderOptions(StringConfigProviderOptions):
     intra_op_num_threads: Annotated[int | None, Whole(0, MOST_THREADS)] = None
     """Threads in XNNPACK's own pool, which runs beside the session's. 0, the default, copies
     session.intra_op_num_threads, and gives one thread where that is unset."""
+
+    def _is_channels_last(self) -> bool:
+        return True

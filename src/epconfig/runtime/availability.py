@@ -83,6 +83,10 @@ def obstacle_in(
             return provider, Obstacle(provider._no_device.reason, provider._no_device.fix)
         if f"Failed to add provider of type '{provider.provider}'" in str(failure):
             return provider, NOT_LOADED
+        if f"'{provider.provider}' has invalid ort_version_supported" in str(failure):
+            return provider, Obstacle(
+                f"onnxruntime {VERSION} refuses a plugin newer than itself", "upgrade onnxruntime"
+            )
     status = re.search(r"CUDA failure (\d+):", str(failure))
     if gpus and status and int(status[1]) in (nvidia.NO_DEVICE, nvidia.NO_DRIVER):
         return gpus[0], nvidia.from_status(int(status[1]))

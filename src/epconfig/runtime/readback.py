@@ -12,11 +12,16 @@ from epconfig.options.cpu import CPUProviderOptions
 from epconfig.options.entries import SHARE_ALLOCATORS
 from epconfig.options.kinds import Boolean, Size, shown
 from epconfig.options.provider import forced_settings
+from epconfig.options.releases import Release
 from epconfig.options.session import native_entries
 from epconfig.runtime import plugins, webgpu
 from epconfig.runtime.fallback import Selection
+from epconfig.runtime.installed import RELEASE
 from epconfig.runtime.native import native_attributes
 from epconfig.runtime.report import SessionReport
+
+# Earlier releases leave most of such a provider's nodes out of their record.
+_RECORDS_CHANNELS_LAST = Release(1, 31)
 
 
 def confirm(session: Any, selection: Selection) -> SessionReport:
@@ -27,11 +32,12 @@ def confirm(session: Any, selection: Selection) -> SessionReport:
     )
     setup.provenance.enforce([*webgpu.adopt(session, setup), *plugins.idle_settings(setup)])
     reported = session.get_provider_options()
+    is_recorded = RELEASE >= _RECORDS_CHANNELS_LAST or not any(each._is_channels_last() for each in setup.providers)
     return SessionReport(
         providers=list(session.get_providers()),
         skipped=list(selection.skipped),
         options={name: dict(sorted(reported.get(name, {}).items())) for name in session.get_providers()},
-        placement=placement_of(session),
+        placement=placement_of(session) if is_recorded else None,
     )
 
 
