@@ -194,6 +194,8 @@ class SessionConfig(Table):
 
     @model_serializer(mode="wrap")
     def _dump(self, dump_fields: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        for table in (*(self.model_extra or {}).values(), *(self.plugins.model_extra or {}).values()):
+            table.model_rebuild()  # pydantic 2.10 cannot dump an extra whose class it has put off building.
         # A dumped device_id would be read back as the provider's own choice. A return type would replace the schema.
         dumped = dump_fields(self)
         for name in self._with_no_device_of_their_own():
