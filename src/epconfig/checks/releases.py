@@ -67,7 +67,7 @@ def _providers(setup: Setup, oldest: Release, newest: Release) -> Iterator[Findi
             lacking, hint = newest, f"{supply.advice} and {_pinning(supply.last)}"
         else:
             continue
-        is_skipped = name != setup.names[-1] and name not in setup.require
+        is_skipped = setup.may_skip(name)
         predicate = f"lists {name}, which onnxruntime {lacking} cannot load" + ", so it is always skipped" * is_skipped
         yield (warning if is_skipped else error)(Code.UNSUPPORTED_RELEASE, "providers", predicate, hint)
 

@@ -94,6 +94,10 @@ class Setup:
         """A provider's options, listed or not."""
         return next((provider for provider in (*self.providers, *self.unlisted) if isinstance(provider, kind)), None)
 
+    def may_skip(self, name: str) -> bool:
+        """The fallback rule: only if another provider follows it, and it is not required."""
+        return name != self.names[-1] and name not in self.require
+
     def plugin_of(self, provider: StringConfigProviderOptions) -> tuple[str, PluginSettings]:
         """The provider's table among the plugins, with its key."""
         name = provider.provider if provider.provider in self.plugins else short_name(provider)

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from epconfig.errors import BindingError, ConfigError, error, under
 from epconfig.execution.run_options import RunOptions
 from epconfig.model.data import ModelLike, as_model
 from epconfig.model.variables import VariableProfileTable, check_table, port_of
-from epconfig.options.table import build, duplicate
+from epconfig.options.table import build, unique_keys
 from epconfig.runtime.factory import SessionFactory
 from epconfig.runtime.memory import Device
 from epconfig.runtime.report import SessionReport
@@ -140,16 +139,12 @@ def _factory(backend: SessionFactory | str, config: str | Mapping[str, Any] | No
     key = "backend"
     try:
         key = ProviderName().parse(backend)
-        options = json.loads(config.strip() or "{}", object_pairs_hook=_unique) if isinstance(config, str) else config
+        options = (
+            json.loads(config.strip() or "{}", object_pairs_hook=unique_keys) if isinstance(config, str) else config
+        )
         provider = build(provider_class(key), {} if options is None else options)
     except ConfigError as refused:
         raise ConfigError(under(key, refused.findings)) from None
     except (ValueError, RecursionError) as failure:
         raise ConfigError([error(Code.SYNTAX_ERROR, "backend_config", f"is not JSON: {failure}")]) from None
     return SessionFactory([provider])
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ConfigError(map(duplicate, repeated))
-    return dict(pairs)

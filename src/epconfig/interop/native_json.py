@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from epconfig.interop.slots import ENTRIES, ENTRY_GROUPS, SESSION, Slot, dotted
 from epconfig.options.kinds import shown
 from epconfig.options.names import either
 from epconfig.options.session import NativeEnum, SessionSettings
-from epconfig.options.table import Named, duplicate, option_name, options_of
+from epconfig.options.table import Named, option_name, options_of, unique_keys
 
 _FIELDS = {"providers": list, "session": dict, "entries": dict, "unchecked": list}
 _SHAPE = 'write {"providers": [["CUDAExecutionProvider", {"device_id": "0"}]], "session": {}, "entries": {}}'
@@ -93,20 +93,15 @@ def _read_providers(items: list[Any], source: Incoming, lines: "_Lines") -> None
 
 
 def _parse(text: str, lines: "_Lines") -> dict[str, Any]:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise ConfigError([replace(duplicate(key), line=lines.find(key))])
-        return dict(pairs)
-
     try:
-        document = json.loads(text, object_pairs_hook=without_duplicates, parse_float=str, parse_constant=str)
+        document = json.loads(text, object_pairs_hook=unique_keys, parse_float=str, parse_constant=str)
     except json.JSONDecodeError as invalid:
         raise unreadable(f"the file is not valid JSON: {invalid.msg}", invalid.lineno) from None
     except RecursionError:
         raise limits.too_deep() from None
-    except ConfigError:
-        raise
+    except ConfigError as repeated:
+        [first, *_] = repeated.findings
+        raise ConfigError([replace(first, line=lines.find(first.key))]) from None
     except ValueError:
         raise unreadable("a number has thousands of digits", 1) from None
     limits.enforce(document)

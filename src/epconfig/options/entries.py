@@ -37,6 +37,7 @@ from epconfig.options.releases import NEWEST, Ceiling
 from epconfig.options.table import Named
 
 AFFINITIES = "session.intra_op_thread_affinities"
+INTRA_OP_SPINNING = "session.intra_op.allow_spinning"
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 LOAD_FORMAT = "session.load_model_format"

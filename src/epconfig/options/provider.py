@@ -238,6 +238,11 @@ def supply_of(provider: StringConfigProviderOptions | type[StringConfigProviderO
     return provider._supply
 
 
+def registered_name(provider: StringConfigProviderOptions | type[StringConfigProviderOptions]) -> str:
+    """What its plugin's library is registered under."""
+    return provider._supply.registered_as or provider.provider
+
+
 def entry_prefix(provider: str) -> str:
     """Of the session entries that stand for the options of the provider with that full name."""
     return f"ep.{provider.lower()}."

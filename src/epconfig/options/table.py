@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -205,6 +206,13 @@ class Nested(Text):
 
 def duplicate(key: str) -> Finding:
     return error(Code.DUPLICATE_KEY, key, "is set twice", "keep one of the two")
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for JSON, whose parser would keep a repeated key's last value."""
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ConfigError(map(duplicate, repeated))
+    return dict(pairs)
 
 
 def too_many_providers() -> ConfigError:

@@ -50,8 +50,8 @@ class Selection:
 
     def skip(self, provider: StringConfigProviderOptions, obstacle: Obstacle) -> None:
         name = short_name(provider)
-        is_last = name == self.listed.names[-1]
-        if is_last or name in self.listed.require:
+        if not self.listed.may_skip(name):
+            is_last = name == self.listed.names[-1]
             why = "no provider is listed after it" if is_last else "it is in require"
             steps = [f"take {name} out of require"] * (name in self.listed.require) + ["list cpu after it"] * is_last
             earlier = "".join(f" {skipped.provider} was skipped: {skipped.reason}." for skipped in self.skipped)

@@ -12,7 +12,7 @@ from epconfig.errors import Finding, error, warning
 from epconfig.options.declaration import NotInThePlugin
 from epconfig.options.names import all_of, counted
 from epconfig.options.plugin import PluginSettings
-from epconfig.options.provider import OfferedDevice, StringConfigProviderOptions, short_name, supply_of
+from epconfig.options.provider import OfferedDevice, StringConfigProviderOptions, registered_name, short_name, supply_of
 from epconfig.options.releases import Release
 from epconfig.options.supply import CHECK_THE_DEVICE, FIRST_WITH_PLUGINS
 from epconfig.options.table import given
@@ -129,7 +129,7 @@ def _register(provider: StringConfigProviderOptions, library: str | None, module
         return Obstacle(f"its plugin {library} does not exist", "install it there, or correct the path")
     try:
         path = library or import_module(module or "").get_library_path()
-        onnxruntime.register_execution_provider_library(supply_of(provider).registered_as or provider.provider, path)
+        onnxruntime.register_execution_provider_library(registered_name(provider), path)
     except Exception as failure:
         if "already registered" not in str(failure):
             return _unloadable(cause_of(failure), module)

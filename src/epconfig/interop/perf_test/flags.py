@@ -5,14 +5,20 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from epconfig.interop.slots import CUDNN_SEARCH, ENTRIES, SESSION, Slot, dotted, numbered
-from epconfig.options.entries import AFFINITIES, SAVE_PREPACKED, SAVED_DATA_FILE, SAVED_DATA_THRESHOLD
+from epconfig.options.entries import (
+    AFFINITIES,
+    INTRA_OP_SPINNING,
+    SAVE_PREPACKED,
+    SAVED_DATA_FILE,
+    SAVED_DATA_THRESHOLD,
+)
 
 PROGRAM = "onnxruntime_perf_test"
 ITEM = re.compile(r"\S+", re.ASCII)
 """One pair of -i, -C or -f. They have no escaping."""
 
 _TURNS_OFF = {"true": "0", "false": "1"}
-_SPINNING = Slot(ENTRIES, "session.intra_op.allow_spinning")
+_SPINNING = Slot(ENTRIES, INTRA_OP_SPINNING)
 
 
 class Backend(NamedTuple):

@@ -11,14 +11,9 @@ from epconfig.interop.outgoing import Outgoing
 from epconfig.interop.perf_test import flags
 from epconfig.interop.perf_test.arguments import Argument, items_of, objection, pairs_flag
 from epconfig.interop.slots import Slot, dotted
-from epconfig.options.provider import supply_of
+from epconfig.options.provider import registered_name
 
 _LIBRARY, _METADATA = "library", "device_metadata"
-
-
-def _registered_name(provider: str) -> str:
-    table = provider_class(provider)
-    return supply_of(table).registered_as or table.provider
 
 
 def is_plugin(outgoing: Outgoing, provider: str) -> bool:
@@ -35,7 +30,7 @@ def plugin_flags(outgoing: Outgoing, provider: str) -> list[str]:
         return "it holds ';', which ends a plugin's options" if ";" in key + value else objection("|", key, value)
 
     table, plugin = outgoing.setup.plugin_of(outgoing.setup.tables[provider])
-    library = {_registered_name(provider): outgoing.take(Slot(table, _LIBRARY))}
+    library = {registered_name(provider_class(provider)): outgoing.take(Slot(table, _LIBRARY))}
     arguments = [*pairs_flag(f"--{flags.LIBRARIES}", library), f"--{flags.PLUGINS}"]
     arguments.append(outgoing.setup.tables[provider].provider)
     arguments += pairs_flag(f"--{flags.PLUGIN_OPTIONS}", outgoing.take_all(provider, cut))
@@ -81,7 +76,7 @@ def _read_libraries(argument: Argument, providers: list[str], source: Incoming) 
         owners = [
             each
             for each in providers
-            if len(libraries) == 1 or name in (provider_class(each).provider, _registered_name(each))
+            if len(libraries) == 1 or name in (provider_class(each).provider, registered_name(provider_class(each)))
         ]
         for provider in owners:
             source.put(Slot(dotted(PLUGINS, provider), _LIBRARY), path, line)
