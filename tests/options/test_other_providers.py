@@ -255,6 +255,16 @@ def test_layers_merge_openvinos_properties_in_either_form(write, monkeypatch):
     assert json.loads(config.openvino.load_config) == {"GPU": {"A": "1", "D": "4"}, "CPU": {"C": "five"}}
 
 
+@pytest.mark.parametrize("twice", ['{"CPU": {"A": "1"}, "CPU": {"B": "2"}}', '{"CPU": {"A": "1", "A": "2"}}'])
+def test_json_that_repeats_one_of_openvinos_properties_is_refused(write, twice):
+    expected = [("duplicate-key", "openvino.load_config")]
+    path = write(f"providers = ['openvino']\nopenvino.load_config = '{twice}'")
+    assert summary(refused(load, path)) == expected
+    [finding] = refused(load, path, overrides={"openvino.load_config.GPU.C": "3"})
+    assert (summary([finding]), finding.line) == (expected, 2)
+    assert summary(refused(OpenVINOProviderOptions, load_config=twice)) == [("duplicate-key", "load_config")]
+
+
 def test_the_tables_of_an_unknown_provider_are_found_in_any_letter_case(write, monkeypatch):
     acme = "AcmeExecutionProvider"
     monkeypatch.setenv(f"EPCONFIG_PLUGINS__{acme.upper()}__DEVICE_INDEX", "2")

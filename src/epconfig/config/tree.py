@@ -6,7 +6,7 @@ from typing import Any
 
 from epconfig.config.limits import MOST_LEVELS
 from epconfig.config.source import KeyPath, Origin, is_table
-from epconfig.errors import Finding
+from epconfig.errors import ConfigError, Finding, under
 from epconfig.options.kinds import Kind
 from epconfig.options.names import fold
 from epconfig.options.table import Named, Nested, Section, Table, duplicate, given, option_name, option_of
@@ -26,7 +26,7 @@ class TreeReader:
 
     def read(self, kind: Kind | None, value: Any, origin: Origin, key: KeyPath = ()) -> Node:
         value = given(value) if isinstance(value, Table) else value  # An override made in code.
-        if isinstance(kind, Nested) and (table := kind.as_table(value)) is not None:
+        if isinstance(kind, Nested) and (table := self._as_table(kind, value, origin, key)) is not None:
             return _nested(table, origin)
         if not isinstance(kind, Section | Named) or not is_table(value):
             return Node(origin, value)
@@ -34,6 +34,13 @@ class TreeReader:
         for name, inner_kind, written, inner in _entries(kind, value or {}):
             self._add(children, (*key, name), self.read(inner_kind, inner, origin.child(*written), (*key, name)))
         return Node(origin, children=children)
+
+    def _as_table(self, kind: Nested, value: Any, origin: Origin, key: KeyPath) -> Mapping[str, Any] | None:
+        try:
+            return kind.as_table(value)
+        except ConfigError as refused:
+            self.findings += map(origin.stamp, under(".".join(key), refused.findings))
+            return {}
 
     def _add(self, table: dict[str, Node], key: KeyPath, node: Node) -> None:
         """Two spellings of a table's name, such as [SESSION] and [session.entries], are one table."""

@@ -199,8 +199,13 @@ class Nested(Text):
     """Tables of any depth, which onnxruntime takes as one JSON text. Layers merge them, in either form."""
 
     def as_table(self, value: Any) -> Mapping[str, Any] | None:
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value) if isinstance(value, str) else value
+        try:
+            value = json.loads(value, object_pairs_hook=unique_keys) if isinstance(value, str) else value
+        except ConfigError as repeated:
+            [first, *_] = repeated.findings
+            raise refusal(f"sets {shown(first.key)} twice", first.hint, Code.DUPLICATE_KEY) from None
+        except (ValueError, RecursionError):
+            return None
         return value if isinstance(value, Mapping) else None
 
 
