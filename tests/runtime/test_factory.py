@@ -18,7 +18,7 @@ from epconfig import (
 )
 from epconfig.model import graph
 from tests.support.findings import refused, summary
-from tests.support.models import CPU, CUDA, DEMO, RELU, ROOT, first_output, matmul
+from tests.support.models import CPU, CUDA, DEMO, RELU, ROOT, first_output, matmul, sentences
 
 
 def test_a_file_becomes_a_session_that_computes_the_right_values():
@@ -161,8 +161,7 @@ def test_the_variable_that_makes_onnxruntime_discard_our_settings_is_refused(mon
 
 
 def minilm_input():
-    ids = np.random.default_rng(0).integers(1000, 20_000, (3, 17))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return sentences(shape=(3, 17))
 
 
 def plain_minilm(minilm):

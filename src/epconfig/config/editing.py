@@ -9,7 +9,6 @@ from epconfig.config.settings import Setting
 from epconfig.config.setup import PLUGINS, Setup
 from epconfig.options.declaration import NamesTensors
 from epconfig.options.entries import TIED_TO_THE_MODEL
-from epconfig.options.kinds import Role
 from epconfig.options.provider import short_name
 from epconfig.options.table import AnyTable, build, given
 
@@ -45,7 +44,7 @@ def with_absolute_paths(setup: Setup) -> Setup:
 
 
 def _absolute_value(setting: Setting) -> object:
-    loads = setting.option.location and setting.option.location.role is Role.LOADS
+    loads = setting.option.names_a_library
     # A library with no folder is looked up by the system.
     return setting.with_paths(lambda path: path if loads and not os.path.dirname(path) else _absolute(path))
 

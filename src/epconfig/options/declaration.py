@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 from epconfig.codes import Code
-from epconfig.options.kinds import Address, Boolean, Items, Kind, Location, Size, Whole
+from epconfig.options.kinds import Address, Boolean, Items, Kind, Location, Role, Size, Whole
 from epconfig.options.releases import OLDEST, Release
 
 Mark = TypeVar("Mark")
@@ -177,6 +177,10 @@ class Option:
         """The kind of the path or paths that the option holds, if it holds any."""
         kind = self.kind.item if isinstance(self.kind, Items) else self.kind
         return kind if isinstance(kind, Location) else None
+
+    @property
+    def names_a_library(self) -> bool:
+        return bool(self.location and self.location.role is Role.LOADS)
 
 
 LOSSY_SWITCH = Tunable(False, True, lowers_precision=True)

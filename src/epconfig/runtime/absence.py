@@ -26,7 +26,7 @@ _DOES_NOT_START = Obstacle(
 def obstacle_shown_by(session: Any, provider: StringConfigProviderOptions, setup: Setup) -> Obstacle | None:
     """Raises if the provider can load, and so must have been left out for its options."""
     if provider.provider in session.get_providers():
-        is_idle = provider._late_backend and (placement_of(session) or {}).get(provider.provider) == 0
+        is_idle = provider._late_backend and _takes_no_node(session, provider)
         if not is_idle or takes_a_tiny_model(provider, setup):
             return None
         rest = [f"{short_name(provider)}.{name}" for name in provider.options if name not in provider._late_backend]
@@ -47,4 +47,9 @@ def takes_a_tiny_model(provider: StringConfigProviderOptions, setup: Setup) -> b
         session = Session(tiny_model(), **plugins.attached(session_arguments(alone, None), alone))
     except Exception:
         return False
-    return provider.provider in session.get_providers() and (placement_of(session) or {}).get(provider.provider) != 0
+    return provider.provider in session.get_providers() and not _takes_no_node(session, provider)
+
+
+def _takes_no_node(session: Any, provider: StringConfigProviderOptions) -> bool:
+    """False where onnxruntime keeps no record."""
+    return (placement_of(session) or {}).get(provider.provider) == 0

@@ -19,6 +19,7 @@ ITEM = re.compile(r"\S+", re.ASCII)
 
 _TURNS_OFF = {"true": "0", "false": "1"}
 _SPINNING = Slot(ENTRIES, INTRA_OP_SPINNING)
+_PYTHON_ONLY = Slot("coreml", "flags")
 
 
 class Backend(NamedTuple):
@@ -37,6 +38,9 @@ class Backend(NamedTuple):
     @property
     def providers(self) -> list[str]:
         return [self.provider, "cuda"] if self.provider == "tensorrt" else [self.provider]
+
+    def passes_on(self, key: str) -> bool:
+        return Slot(self.provider, key) != _PYTHON_ONLY and (self.keys is None or key in self.keys)
 
 
 BACKENDS = {
@@ -88,8 +92,6 @@ BACKENDS = {
     "vsinpu": Backend("VSINPUExecutionProvider", ()),
 }
 
-PYTHON_ONLY = Slot("coreml", "flags")
-
 OWN_KEYS = {
     Slot("openvino", "load_config"): "there it names a JSON file, and in onnxruntime it holds that file's text",
     Slot("openvino", "device_memory_name"): "it places the test's inputs",
@@ -112,7 +114,8 @@ SWITCHES = {
     "A": Slot(SESSION, "enable_cpu_mem_arena", _TURNS_OFF),
     "M": Slot(SESSION, "enable_mem_pattern", _TURNS_OFF),
 }
-BY_SETTING = {(slot.table, slot.name): flag for flag, slot in (VALUES | SWITCHES).items()}
+SETTINGS = VALUES | SWITCHES
+BY_SETTING = {(slot.table, slot.name): flag for flag, slot in SETTINGS.items()}
 DIMENSIONS = {"f": dotted(SESSION, "free_dimensions"), "F": dotted(SESSION, "free_dimension_denotations")}
 PROFILING, PROFILE_PREFIX = Slot(SESSION, "enable_profiling"), Slot(SESSION, "profile_file_prefix")
 MODEL = Slot("", "model")

@@ -81,7 +81,7 @@ def _read_files(files: list[Word], source: Incoming) -> None:
 def _read_session(given: Mapping[str, Argument], source: Incoming) -> None:
     for flag, argument in given.items():
         text, line = argument.value.text, argument.value.line
-        if (slot := (flags.VALUES | flags.SWITCHES | flags.ENTRY_VALUES).get(flag)) and slot.table != "cuda":
+        if (slot := flags.SETTINGS.get(flag) or flags.ENTRY_VALUES.get(flag)) and slot.table != "cuda":
             _read_slot(slot, argument, source)
         elif flag in flags.ENTRY_SWITCHES and _is_on(argument, source):
             source.put_native(*flags.ENTRY_SWITCHES[flag], line)
@@ -120,7 +120,7 @@ def _read_provider(given: Mapping[str, Argument], source: Incoming) -> None:
     elif options and backend.keys != ():
         for key, value, item_line in items_of(options, "|", source):
             _read_option(backend, key, value, source, item_line)
-    for flag, slot in (flags.VALUES | flags.SWITCHES).items():
+    for flag, slot in flags.SETTINGS.items():
         if flag in given and slot.table == "cuda":
             if "cuda" in providers or flag in backend.own_flags:
                 _read_slot(backend.own_flags.get(flag, slot), given[flag], source)
@@ -144,7 +144,7 @@ def _read_option(backend: flags.Backend, name: str, value: str, source: Incoming
         source.put_native(slot, value, line)
     elif own := flags.OWN_KEYS.get(slot):
         source.note(warning(Code.NOT_CARRIED_OVER, key, f"is not imported: {own}"), line)
-    elif slot == flags.PYTHON_ONLY or (backend.keys is not None and name not in backend.keys):
+    elif not backend.passes_on(name):
         hint = source.suggestion(name, backend.keys or ()) or "remove it"
         source.note(error(Code.UNKNOWN_OPTION, key, f"is not among the keys that {PROGRAM} takes", hint), line)
     else:

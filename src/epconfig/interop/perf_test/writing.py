@@ -14,7 +14,7 @@ from epconfig.interop.slots import CUSTOM_OPS, ENTRIES, Slot
 from epconfig.options.provider import entry_prefix
 
 _DEFAULT_PROFILE_PREFIX = "onnxruntime_profile_"
-_SESSION_FLAGS = {flag: slot for flag, slot in (flags.VALUES | flags.SWITCHES).items() if slot.table != "cuda"}
+_SESSION_FLAGS = {flag: slot for flag, slot in flags.SETTINGS.items() if slot.table != "cuda"}
 _CHOICES = {backend.provider: choice for choice, backend in flags.BACKENDS.items()}
 
 
@@ -27,7 +27,7 @@ def write(outgoing: Outgoing) -> str:
         backend = flags.BACKENDS[_CHOICES[provider]]
         own, options = _flags_for(outgoing, backend.own_flags), _backend_options(outgoing, backend)
         providers, arguments = backend.providers, [PROGRAM, "-e", _CHOICES[provider], *pairs_flag("-i", options), *own]
-        slots = flags.VALUES | flags.SWITCHES if "cuda" in providers else _SESSION_FLAGS
+        slots = flags.SETTINGS if "cuda" in providers else _SESSION_FLAGS
         prefix = entry_prefix(provider_class(provider).provider)
         entries = {prefix + key: value for key, value in options.items() if backend.reads_entries}
     outgoing.carry(providers, "a command runs one provider, which --provider chooses among those that it knows")
@@ -77,6 +77,6 @@ def _option_objection(backend: flags.Backend, key: str, value: str) -> str | Non
         return f"-i refuses it, as -{flag} sets it"
     if own := flags.OWN_KEYS.get(Slot(backend.provider, key)):
         return f"{PROGRAM} has a key of its own by that name: {own}"
-    if Slot(backend.provider, key) == flags.PYTHON_ONLY or (backend.keys is not None and key not in backend.keys):
+    if not backend.passes_on(key):
         return f"{PROGRAM} does not pass it to {backend.provider}"
     return objection("|", key, value)

@@ -10,7 +10,7 @@ from epconfig.config.editing import without
 from epconfig.config.provenance import Provenance
 from epconfig.config.settings import Setting
 from epconfig.config.setup import Setup
-from epconfig.options.declaration import HoldsPaths, Needs, Option
+from epconfig.options.declaration import HoldsPaths, Needs
 from epconfig.options.entries import ENTRIES, MINIMAL_BUILD
 from epconfig.options.kinds import Address, Role
 from epconfig.options.provider import StringConfigProviderOptions
@@ -48,11 +48,7 @@ def harmless(setup: Setup) -> Setup:
 def libraries_named(setup: Setup) -> list[str]:
     """With the keys that may have one, or a folder, inside their text."""
     used = [setting for setting in setup.settings() if setting.in_effect and setting.value]
-    return [setting.key for setting in used if _loads(setting.option) or setting.option.all_marks(HoldsPaths)]
-
-
-def _loads(option: Option) -> bool:
-    return bool(option.location and option.location.role is Role.LOADS)
+    return [setting.key for setting in used if setting.option.names_a_library or setting.option.all_marks(HoldsPaths)]
 
 
 def _is_unsafe(setting: Setting) -> bool:
@@ -68,7 +64,7 @@ def _switches() -> Iterator[str]:
     for option in catalogue().values():
         if option.location and option.location.when:
             yield option.location.when
-        if _loads(option) and (needs := option.mark(Needs)):
+        if option.names_a_library and (needs := option.mark(Needs)):
             yield from needs.any_of
 
 
